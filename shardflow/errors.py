@@ -1,0 +1,21 @@
+"""One family of errors. A message names the file or tensor, what was found, and what to do."""
+
+
+class ShardflowError(Exception):
+    """An expected failure. The command line prints its message and no traceback."""
+
+
+class UsageError(ShardflowError):
+    """An option, or a file of settings, is wrong."""
+
+
+class CheckpointError(ShardflowError):
+    """The source is missing, damaged or ambiguous, or its layout is not supported."""
+
+
+class StorageError(ShardflowError):
+    """A store failed or refused a request."""
+
+
+class DestinationError(ShardflowError):
+    """The destination holds something else, overlaps the source, or is in use by another run."""

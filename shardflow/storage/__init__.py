@@ -1,0 +1,1 @@
+"""Stores: pinned ranged reads, and uploads that stay invisible until they are completed."""

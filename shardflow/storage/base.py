@@ -1,0 +1,170 @@
+"""What the engine needs from a store."""
+
+import copy
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol, Self
+
+import msgspec
+
+from shardflow.errors import CheckpointError
+from shardflow.text import KIB, MIB
+
+STATE_FOLDER = ".shardflow"
+
+
+class Pinned(Protocol):
+    """One version of a file, as a read needs it."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """One version of a file. `path` is relative to the store; `version` changes when the content does."""
+
+    path: str
+    size: int
+    version: str
+    modified: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+
+class Listing(msgspec.Struct):
+    """The direct children of a folder, by name."""
+
+    files: dict[str, Entry] = {}
+    folders: list[str] = []
+
+
+class Store(ABC):
+    """A folder on some file system. Paths are relative to it and use `/`. Safe to share among threads.
+
+    An upload is `begin`, then `put_part` in any order and from any process, then `complete` or `abort`.
+    """
+
+    remote = True
+    #: Reading this many unwanted bytes costs about as much as one more request.
+    request_cost_bytes = 256 * KIB
+    max_read_bytes = 8 * MIB
+    min_part_bytes = 4 * KIB
+    max_parts = 10_000
+
+    def __init__(self, scheme: str, root: str) -> None:
+        self.scheme = scheme
+        self.root = root
+
+    def full_path(self, path: str = "") -> str:
+        return posixpath.join(self.root, path) if path else self.root
+
+    def url(self, path: str = "") -> str:
+        """The address for messages and manifests. It holds no credential."""
+        return self.scheme + self.full_path(path)
+
+    def real_path(self, path: str = "") -> str:
+        """The path with links followed, to tell whether two stores overlap."""
+        return self.full_path(path)
+
+    def needs_creating(self) -> bool:
+        """Whether writing here makes a folder that a failed run should take away again."""
+        return False
+
+    def child(self, path: str) -> Self:
+        return self.at(self.full_path(path))
+
+    def parent(self) -> Self | None:
+        above = posixpath.dirname(self.root)
+        return self.at(above) if above and above != self.root else None
+
+    def at(self, root: str) -> Self:
+        """Another folder on the same file system."""
+        moved = copy.copy(self)
+        moved.root = root
+        return moved
+
+    def read(self, file: Pinned, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        if size:
+            self.read_into(file, offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_whole(self, path: str) -> bytes | None:
+        """A small file's content, or None when there is no such file."""
+        file = self.stat(path)
+        return None if file is None else self.read(file, 0, file.size)
+
+    def walk(self, folder: str = "") -> list[Entry]:
+        """Every file under a folder."""
+        listing = self.list_folder(folder)
+        below = (self.walk(posixpath.join(folder, name)) for name in listing.folders)
+        return [*listing.files.values(), *(file for files in below for file in files)]
+
+    def changed(self, file: Pinned) -> CheckpointError:
+        return CheckpointError(
+            f"{self.url(file.path)} was replaced or removed while it was being read. "
+            "Wait until the job that writes it has finished, then run the command again."
+        )
+
+    @abstractmethod
+    def list_folder(self, folder: str = "") -> Listing:
+        """Empty when the folder does not exist."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry | None:
+        """None unless `path` is a file."""
+
+    @abstractmethod
+    def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
+        """Fill the whole non-empty buffer from this version of the file, or raise."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes) -> None:
+        """Create or replace a small file, all at once."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Like `write`, but False if the file exists."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file if it exists."""
+
+    @abstractmethod
+    def prune(self, folder: str) -> None:
+        """Remove a folder if it is empty."""
+
+    @abstractmethod
+    def begin(self, path: str) -> str:
+        """Start an upload and return its id."""
+
+    @abstractmethod
+    def is_open(self, path: str, upload: str) -> bool:
+        """Whether an upload can still be completed."""
+
+    @abstractmethod
+    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> str:
+        """Store one part and return the token that `complete` needs. Repeating it is harmless."""
+
+    @abstractmethod
+    def flush(self, path: str, upload: str) -> None:
+        """Make the parts stored so far survive a power cut."""
+
+    @abstractmethod
+    def complete(self, path: str, upload: str, tokens: Sequence[str]) -> None:
+        """Make the file appear, whole."""
+
+    @abstractmethod
+    def abort(self, path: str) -> None:
+        """Drop the open uploads to `path`, even one whose id was lost in a crash."""
+
+
+def is_inside(path: str) -> bool:
+    """Whether a relative path from a file or an option stays in its folder."""
+    return "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))

@@ -1,0 +1,133 @@
+"""Any other fsspec file system. It has no parts, so they are staged as files and joined in order."""
+
+import contextlib
+import hashlib
+import posixpath
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from threading import Lock
+from typing import Any
+
+from shardflow.errors import ShardflowError, StorageError
+from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Pinned, Store
+
+_VERSION_FIELDS = ("generation", "etag", "ETag", "mtime", "last_modified", "LastModified", "created", "CRC")
+
+
+class GenericStore(Store):
+    def __init__(self, scheme: str, root: str, filesystem: Any) -> None:
+        super().__init__(scheme, root)
+        self._fs = filesystem
+        # Blocking file systems (FTP, SFTP, archives, memory) keep one connection or one file position.
+        self._turn = contextlib.nullcontext() if filesystem.async_impl else Lock()
+
+    @contextlib.contextmanager
+    def _explained(self, action: str, path: str) -> Iterator[None]:
+        try:
+            with self._turn:
+                yield
+        except ShardflowError:
+            raise
+        except Exception as error:  # Each file system has errors of its own.
+            reason = f"{type(error).__name__}: {error}"
+            raise StorageError(f"Cannot {action} {self.url(path)}: {reason}") from error
+
+    @staticmethod
+    def _entry(path: str, details: Mapping[str, Any]) -> Entry:
+        stamp = next((details[key] for key in _VERSION_FIELDS if details.get(key)), "")
+        # Some give the same moment as a number in one call and as a date in another.
+        stamp = stamp.timestamp() if hasattr(stamp, "timestamp") else stamp
+        return Entry(path, details["size"], f"{details['size']}-{stamp}")
+
+    def list_folder(self, folder: str = "") -> Listing:
+        listing, full = Listing(), self.full_path(folder)
+        with self._explained("list", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self._fs.invalidate_cache()
+            for details in self._fs.ls(full, detail=True):
+                if details["name"].strip("/") == full.strip("/"):
+                    continue
+                name = posixpath.basename(details["name"].rstrip("/"))
+                path = posixpath.join(folder, name)
+                if details["type"] == "directory":
+                    listing.folders.append(name)
+                else:
+                    known = details if details.get("size") is not None else self._fs.info(details["name"])
+                    listing.files[name] = self._entry(path, known)
+        return listing
+
+    def stat(self, path: str) -> Entry | None:
+        with self._explained("read", path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self._fs.invalidate_cache()
+            details = self._fs.info(self.full_path(path))
+            if details["type"] != "directory":
+                return self._entry(path, details)
+        return None
+
+    def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
+        """fsspec cannot pin a read; the write stage compares the versions again before it publishes."""
+        data = b""
+        with self._explained("read", file.path), contextlib.suppress(FileNotFoundError):
+            data = self._fs.cat_file(self.full_path(file.path), start=offset, end=offset + len(buffer))
+        if len(data) != len(buffer):
+            raise self.changed(file)
+        buffer[:] = data
+
+    def _make_parent(self, path: str) -> None:
+        if not self._fs.async_impl:  # On object stores this would create a bucket.
+            self._fs.makedirs(posixpath.dirname(self.full_path(path)), exist_ok=True)
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._explained("write", path):
+            self._make_parent(path)
+            self._fs.pipe_file(self.full_path(path), data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        if self.stat(path):
+            return False
+        self.write(path, data)
+        return self.read_whole(path) == data
+
+    def delete(self, path: str) -> None:
+        with self._explained("remove", path), contextlib.suppress(FileNotFoundError):
+            self._fs.rm_file(self.full_path(path))
+
+    def prune(self, folder: str) -> None:
+        if not self._fs.async_impl:
+            with contextlib.suppress(StorageError), self._explained("remove", folder):
+                self._fs.rmdir(self.full_path(folder))
+
+    @staticmethod
+    def _staging(path: str) -> str:
+        return f"{STATE_FOLDER}/{hashlib.sha256(path.encode()).hexdigest()[:16]}"
+
+    def begin(self, path: str) -> str:
+        upload = uuid.uuid4().hex
+        self.write(f"{self._staging(path)}/{upload}", b"open")
+        return upload
+
+    def is_open(self, path: str, upload: str) -> bool:
+        return self.stat(f"{self._staging(path)}/{upload}") is not None
+
+    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> str:
+        self.write(f"{self._staging(path)}/{upload}.{index}", bytes(data))
+        return ""
+
+    def flush(self, path: str, upload: str) -> None:
+        """A part is a finished file."""
+
+    def complete(self, path: str, upload: str, tokens: Sequence[str]) -> None:
+        stem = self.full_path(f"{self._staging(path)}/{upload}")
+        with self._explained("write", path):
+            # Closing a file publishes it even after an error, so it is joined under a hidden name.
+            with self._fs.open(f"{stem}.whole", "wb") as whole:
+                for index in range(len(tokens)):
+                    whole.write(self._fs.cat_file(f"{stem}.{index}"))
+            self._make_parent(path)
+            self._fs.mv(f"{stem}.whole", self.full_path(path))
+        self.abort(path)
+
+    def abort(self, path: str) -> None:
+        # The marker sorts first, so an upload that has lost any part never counts as open.
+        for name in sorted(self.list_folder(self._staging(path)).files):
+            self.delete(f"{self._staging(path)}/{name}")
+        self.prune(self._staging(path))

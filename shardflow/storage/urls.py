@@ -1,0 +1,84 @@
+"""From an address and its options to a store."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from shardflow.errors import StorageError, UsageError
+from shardflow.storage.base import Store
+from shardflow.storage.local import LocalStore
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
+_PASSWORD = re.compile(r"://[^/:@]*:[^@]*@")
+_S3_CLIENT_OPTIONS = ("region_name", "verify")
+_TEXT_OPTIONS = ("key", "secret", "token", "password", "username", "profile", "account_key", "account_name")
+ENVIRONMENT_PREFIX = "env:"
+
+
+def refuse_credentials(url: str) -> None:
+    """A URL ends up in messages, manifests and Prefect's database, so it must hold no secret."""
+    if _PASSWORD.search(url) or re.match(r"(?i)(https?|abfss?|az)://.*\?", url):
+        raise UsageError(
+            "A URL holds a password or a signed query. Give credentials through the store's environment "
+            "variables, or with --source-option and --destination-option."
+        )
+
+
+def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
+    """`options` are fsspec's. A value `env:NAME` is read from this process's environment."""
+    refuse_credentials(url)
+    match = _URL.fullmatch(url)
+    if not match:
+        if re.match(r"(?i)(s3a?|gs|gcs|az|abfs):", url) and not os.path.exists(url):
+            raise StorageError(f"{url} is not a URL: write two slashes after the colon, as in s3://bucket/run.")
+        return LocalStore(url)
+    scheme, rest = match[1].lower(), match[2]
+    if scheme in ("file", "local"):
+        return LocalStore(rest)
+    resolved = {key: _resolve(key, value) for key, value in (options or {}).items()}
+    if scheme in ("s3", "s3a"):
+        return _open_s3(url, rest.strip("/"), resolved)
+    return _open_generic(f"{scheme}://{rest}", scheme, resolved)
+
+
+def _resolve(key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.startswith(ENVIRONMENT_PREFIX):
+        name = value.removeprefix(ENVIRONMENT_PREFIX)
+        if name not in os.environ:
+            raise UsageError(f"The storage option {key} refers to the variable {name}, which is not set.")
+        value = os.environ[name]
+    if key in _TEXT_OPTIONS:
+        return value
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        return value
+
+
+def _open_s3(url: str, root: str, options: dict[str, Any]) -> Store:
+    from shardflow.storage.s3 import S3Store  # s3fs takes over half a second to import.
+
+    if not root:
+        raise StorageError(f"{url} names no bucket. Write it as s3://bucket/folder.")
+    refuse_credentials(str(options.get("endpoint_url", "")))
+    client = {key: options.pop(key) for key in _S3_CLIENT_OPTIONS if key in options}
+    return S3Store(root, {**options, "client_kwargs": {**options.get("client_kwargs", {}), **client}})
+
+
+def _open_generic(url: str, scheme: str, options: dict[str, Any]) -> Store:
+    import fsspec
+
+    from shardflow.storage.generic import GenericStore
+
+    try:
+        filesystem, root = fsspec.core.url_to_fs(url, **options)
+    except Exception as error:  # An unknown scheme, a missing package, or the file system's own errors.
+        raise StorageError(f"Cannot open {url}: {str(error).rstrip('.')}. Check the URL and its options.") from error
+    root = root.rstrip("/") or root
+    # What fsspec took off the front (the scheme, and a host if there is one) goes back on in messages.
+    front = url.rstrip("/").removesuffix(root)
+    return GenericStore(front if front != url.rstrip("/") else f"{scheme}://", root, filesystem)

@@ -1,0 +1,54 @@
+"""Sizes and lists as people type and read them."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+
+from shardflow.errors import UsageError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_SIZE = re.compile(r"(\d+(?:\.\d*)?(?:e\d{1,2})?)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+
+
+def parse_size(value: int | str, option: str) -> int:
+    """Bytes in `5GB` (powers of 1000), `512 MiB` (powers of 1024) or a plain number."""
+    match = _SIZE.fullmatch(str(value).strip())
+    size = 0
+    if match:
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    if size < 1:
+        raise UsageError(f"{option} must be a positive size such as 5GB or 512MiB, not {value!r}.")
+    return size
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def some(items: Iterable[object], limit: int = 6) -> str:
+    """The first few items, and how many follow."""
+    names = [str(item) for item in items]
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural_key(name: str) -> list[int | str]:
+    """Sorts `rank_10` after `rank_9`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def decode_text(data: bytes) -> str:
+    """Text as editors and shells save it: UTF-8 with or without a mark, or PowerShell's UTF-16."""
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
