@@ -1,0 +1,1 @@
+"""`torch.save` files, read by byte range and written as a stream, without torch."""

@@ -1,0 +1,100 @@
+"""Opens `torch.save` files: the pickle is read, and tensors stay where they are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardflow.checkpoint.dtypes import itemsize
+from shardflow.checkpoint.model import Checksum, SourceFile, Sources
+from shardflow.checkpoint.values import STORAGE_DTYPES, Global, Storage
+from shardflow.errors import CheckpointError
+from shardflow.formats.torch_archive.directory import HeaderReader, read_directory
+from shardflow.formats.torch_archive.unpickling import unpickle
+from shardflow.storage.base import Entry, Store
+from shardflow.text import GIB, KIB, format_size
+from shardflow.threads import in_parallel
+
+_MAX_PICKLE_BYTES = GIB
+_SCALAR_BYTES = 8
+_COMPARED_BYTES = 16 * KIB
+_FINDINGS_SHOWN = 8
+
+
+@dataclass
+class Archive:
+    """`saved_as` is the zip's inner folder: the file's stem when it was saved."""
+
+    name: str
+    saved_as: str
+    value: Any
+    protocol: int
+
+
+def open_archives(store: Store, files: Sequence[Entry], sources: Sources) -> list[Archive]:
+    """Open the files of one kind, all at once, and add them to `sources`. Reports every unreadable file."""
+    indices = [sources.add_file(SourceFile(file.path, file.size, file.version)) for file in files]
+    shared: dict[bytes, tuple[Any, int]] = {}
+
+    def attempt(position: int) -> Archive | str:
+        index = indices[position]
+        try:
+            return _open(store, files[position], sources.files[index], index, position == 0, shared)
+        except CheckpointError as error:
+            return f"Cannot read {store.url(files[position].path)}: {str(error).rstrip('.')}."
+
+    outcomes = in_parallel(attempt, range(len(files)))
+    if findings := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+        more = len(findings) - _FINDINGS_SHOWN
+        lines = findings[:_FINDINGS_SHOWN] + [f"... and {more:,} more files."] * (more > 0)
+        remedy = "If the save or copy has finished, restore from another copy, or pick another tag with --tag."
+        raise CheckpointError("\n".join([*lines, remedy]))
+    return [outcome for outcome in outcomes if isinstance(outcome, Archive)]
+
+
+def _open(
+    store: Store,
+    file: Entry,
+    source: SourceFile,
+    index: int,
+    first: bool,
+    shared: dict[bytes, tuple[Any, int]],
+) -> Archive:
+    reader = HeaderReader(store, file)
+    saved_as, records = read_directory(reader, file.size)
+    if "data.pkl" not in records:
+        raise CheckpointError("it is a zip file with no data.pkl, so torch.save did not write it")
+    if records["data.pkl"].size > _MAX_PICKLE_BYTES:
+        raise CheckpointError(f"its pickle is larger than {format_size(_MAX_PICKLE_BYTES)}")
+    if "byteorder" in records and reader.checked(records["byteorder"]) != b"little":
+        raise CheckpointError("it was saved on a big-endian machine, which is not supported")
+    source.checksums = [record for name, record in records.items() if name.startswith("data/") and record.size]
+    storages: dict[str, Storage] = {}
+
+    def load_storage(persistent_id: Any) -> Storage:
+        _, kind, key, device, numel = persistent_id
+        if key not in storages:
+            record = records.get(f"data/{key}")
+            if record is None:
+                raise CheckpointError(f"its record data/{key} is missing")
+            storages[key] = _storage(kind, device, numel, index, record)
+            # Step counts are read from the first rank. The others compare by CRC, if they have one.
+            if record.size <= (_COMPARED_BYTES if record.crc is None else _SCALAR_BYTES if first else 0):
+                storages[key].data = reader.checked(record)
+        return storages[key]
+
+    pickled = reader.checked(records["data.pkl"])
+    if source.checksums:
+        return Archive(file.name, saved_as, *unpickle(pickled, load_storage))
+    # ZeRO-3's model files hold no data and are mostly identical, so a thousand of them cost one parse.
+    if pickled not in shared:
+        shared.setdefault(pickled, unpickle(pickled, load_storage))
+    return Archive(file.name, saved_as, *shared[pickled])
+
+
+def _storage(kind: Any, device: str, numel: int, file: int, record: Checksum) -> Storage:
+    if not isinstance(kind, Global):
+        raise CheckpointError(f"its record {record.name} has no storage type")
+    dtype = STORAGE_DTYPES.get(kind.name)
+    if dtype and numel * itemsize(dtype) != record.size:
+        raise CheckpointError(f"its record {record.name} has {record.size} bytes for {numel} {dtype} values")
+    return Storage(kind, device, numel, file, record.offset, record.size, record.crc)
