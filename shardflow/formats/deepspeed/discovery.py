@@ -1,0 +1,170 @@
+"""Finds the checkpoint under an address, and its files in rank order, from listings alone."""
+
+import contextlib
+import posixpath
+from dataclasses import dataclass
+
+from shardflow.checkpoint.rank_files import Kind, parse_rank_file
+from shardflow.checkpoint.topology import Topology
+from shardflow.errors import CheckpointError, StorageError
+from shardflow.formats.side_files import is_side_file
+from shardflow.storage.base import Entry, Listing, Store, is_inside
+from shardflow.text import decode_text, natural_key, some
+from shardflow.threads import in_parallel
+
+LATEST = "latest"
+_MAX_LATEST_BYTES = 4096
+_MAX_FOLDERS_SEARCHED = 2000
+
+
+@dataclass
+class Found:
+    """`root` is the folder that holds the tag folder; every path is relative to it."""
+
+    root: str
+    tag: str
+    topology: Topology
+    model_files: list[Entry]
+    optimizer_files: list[Entry]
+    side_files: list[Entry]
+
+
+def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
+    """`store` is a root with `latest`, a tag folder, or a folder that holds such roots."""
+    listing = store.list_folder()
+    if not listing.files and not listing.folders:
+        raise _nothing_there(store)
+    if _holds_rank_files(listing) and LATEST not in listing.files and tag not in listing.folders:
+        return _from_tag_folder(store, listing, tag)
+    chosen = tag or _read_latest(store, listing) or _only_checkpoint(store, listing)
+    if not is_inside(chosen):
+        raise CheckpointError(f"The tag {chosen!r} is not the name of a folder in {store.url()}.")
+    inner = store.list_folder(chosen)
+    if _holds_rank_files(inner):
+        return store, _describe(store, chosen, inner, listing)
+    if LATEST in inner.files:  # The Trainer's checkpoint-N is a root of its own.
+        return discover(store.child(chosen), None)
+    named_by = "--tag" if tag else store.url(LATEST)
+    others = _checkpoints_in(store, listing)
+    remedy = f"Pick one with --tag: {some(others, 20)}." if others else "Check that the save or copy finished."
+    raise CheckpointError(f"{named_by} names {chosen!r}, but {store.url(chosen)} holds no rank files.\n{remedy}")
+
+
+def _nothing_there(store: Store) -> CheckpointError:
+    parent = store.parent()
+    if parent and parent.stat(posixpath.basename(store.root)):
+        return CheckpointError(f"{store.url()} is a file. Give the checkpoint's folder, such as {parent.url()}.")
+    return CheckpointError(f"{store.url()} does not exist or is empty. Check the path or URL.")
+
+
+def _holds_rank_files(listing: Listing) -> bool:
+    return any(map(parse_rank_file, listing.files))
+
+
+def _from_tag_folder(store: Store, listing: Listing, tag: str | None) -> tuple[Store, Found]:
+    root, name = store.parent(), posixpath.basename(store.root)
+    if tag not in (None, name):
+        raise CheckpointError(f"{store.url()} is the tag folder {name!r}, but --tag asks for {tag!r}.")
+    if root is None:
+        return store, _describe(store, "", listing, Listing())
+    around = Listing()
+    with contextlib.suppress(StorageError):  # Access may be granted for the tag folder alone.
+        around = root.list_folder()
+    # Unless the folder above shows that it is this checkpoint's root, its files are someone else's.
+    if not {LATEST, "trainer_state.json"} & around.files.keys():
+        around = Listing()
+    return root, _describe(root, name, root.list_folder(name), around)
+
+
+def _read_latest(store: Store, listing: Listing) -> str | None:
+    file = listing.files.get(LATEST)
+    if file is None:
+        return None
+    text = decode_text(store.read(file, 0, min(file.size, _MAX_LATEST_BYTES))).strip().rstrip("/")
+    if not text or "\n" in text:
+        tags = some(_checkpoints_in(store, listing), 20)
+        raise CheckpointError(f"{store.url(LATEST)} should hold one tag's name. Pick one with --tag: {tags}.")
+    return text
+
+
+def _checkpoints_in(store: Store, listing: Listing) -> list[str]:
+    folders = sorted((name for name in listing.folders if not name.startswith(".")), key=natural_key)
+
+    def is_checkpoint(folder: str) -> bool:
+        with contextlib.suppress(StorageError):  # Such as lost+found.
+            inner = store.list_folder(folder)
+            return LATEST in inner.files or _holds_rank_files(inner)
+        return False
+
+    folders = folders[:_MAX_FOLDERS_SEARCHED]
+    return [folder for folder, found in zip(folders, in_parallel(is_checkpoint, folders), strict=True) if found]
+
+
+def _only_checkpoint(store: Store, listing: Listing) -> str:
+    tags = _checkpoints_in(store, listing)
+    if len(tags) > 1:
+        raise CheckpointError(
+            f"{store.url()} holds {len(tags)} checkpoints and no `latest` file. Pick one with --tag: {some(tags, 50)}."
+        )
+    if not tags:
+        found = some(sorted([*listing.files, *(f"{name}/" for name in listing.folders)], key=natural_key))
+        raise CheckpointError(
+            f"{store.url()} holds no DeepSpeed checkpoint, only: {found}.\n"
+            "Give the folder that holds `latest`, or the one with the *_model_states.pt files. "
+            "Other formats (DCP, Universal, safetensors) are not supported as a source yet."
+        )
+    return tags[0]
+
+
+def _describe(root: Store, tag: str, listing: Listing, around: Listing) -> Found:
+    url = root.url(tag)
+    topology = Topology.from_files(listing.files)
+    kinds = {file.kind for name in listing.files if (file := parse_rank_file(name))}
+    for present, layout in (
+        ("expert" in kinds, "a mixture-of-experts checkpoint"),
+        ("layer" in kinds, f"a pipeline checkpoint ({topology})"),
+        (topology.tp > 1, f"a tensor-parallel checkpoint ({topology})"),
+        ("zero" in listing.folders and "optimizer" not in kinds, "a Universal checkpoint"),
+        ("offloaded_tensors" in listing.folders, "a checkpoint offloaded to NVMe (offloaded_tensors/)"),
+    ):
+        if present:
+            raise unsupported(url, layout)
+    inside = [file for name, file in listing.files.items() if not parse_rank_file(name)]
+    for folder in listing.folders:
+        if not folder.startswith("."):
+            inside += root.walk(posixpath.join(tag, folder))
+    side_files = [
+        file
+        for files in (around.files.values(), inside)
+        for file in sorted(files, key=lambda file: natural_key(file.path))
+        if is_side_file(file.path.removeprefix(f"{tag}/")) and is_inside(file.path)
+    ]
+    model_files, optimizer_files = _by_rank(url, listing, "model"), _by_rank(url, listing, "optimizer")
+    return Found(root.url(), tag, topology, model_files, optimizer_files, side_files)
+
+
+def unsupported(url: str, layout: str) -> CheckpointError:
+    return CheckpointError(
+        f"{url} is {layout}, which is not supported yet.\n"
+        "shardflow reads data-parallel checkpoints (ZeRO stages 0 to 3). Use DeepSpeed's own converters for this one."
+    )
+
+
+def _by_rank(url: str, listing: Listing, kind: Kind) -> list[Entry]:
+    files: dict[int | None, Entry] = {}
+    for name in sorted(listing.files, key=natural_key):
+        parsed = parse_rank_file(name)
+        if parsed is None or parsed.kind != kind:
+            continue
+        rival = (
+            files.get(parsed.dp_rank)
+            or files.get(None)
+            or (parsed.dp_rank is None and next(iter(files.values()), None))
+        )
+        if rival:
+            raise CheckpointError(
+                f"{url} holds both {rival.name} and {name}, so two saves were mixed. "
+                "Move the files of the older one away."
+            )
+        files[parsed.dp_rank] = listing.files[name]
+    return [files[rank] for rank in sorted(files, key=lambda rank: rank or 0)]

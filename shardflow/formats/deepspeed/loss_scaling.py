@@ -1,0 +1,57 @@
+"""The loss scaler and its companions, in the form that the target's optimizer loads."""
+
+from typing import Any
+
+from shardflow.checkpoint.values import Global, Record
+from shardflow.errors import CheckpointError
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.deepspeed.config import Config
+from shardflow.formats.deepspeed.target import Target
+
+_MODULE = "deepspeed.runtime.fp16.loss_scaler"
+_ZERO_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow")
+#: What stage 0's wrappers save in place of a scaler object.
+_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale_window", "cur_hysteresis")
+
+
+def scaling_state(source: DeepSpeedCheckpoint, target: Target) -> dict[str, Any]:
+    """Every key of `optimizer_state_dict` that does not depend on the rank."""
+    dropped = (*_COUNTERS, "base_optimizer_state_step", *(_ZERO_KEYS if target.bf16_optimizer else ()))
+    state = {key: value for key, value in source.optimizer_state.items() if key not in dropped}
+    if not target.bf16_optimizer and "loss_scaler" not in state:
+        dynamic = bool(state.get("dynamic_loss_scale")) and source.precision == "float16"
+        state |= {
+            "loss_scaler": _scaler(source, target, dynamic),
+            "dynamic_loss_scale": dynamic,
+            "overflow": False,
+        }
+    if target.stage != 3:
+        state.setdefault("ds_version", source.model_state.get("ds_version"))
+    return state
+
+
+def _scaler(source: DeepSpeedCheckpoint, target: Target, dynamic: bool) -> Record:
+    """The loader installs this object as it is, so it must be DeepSpeed's class with all of its attributes."""
+    saved = source.optimizer_state
+    if not dynamic:
+        scale = saved.get("cur_scale", 1.0) if source.precision == "float16" else 1.0
+        return Record(Global(_MODULE, "LossScaler"), state={"cur_scale": scale, "dynamic": False}, new=True)
+    if target.config is None:
+        raise CheckpointError(
+            f"{source.url} stores only the path of its DeepSpeed config, and ZeRO's loss scaler needs the fp16 "
+            "settings.\nPass the resuming job's config with --ds-config."
+        )
+    config = Config(target.config, "the DeepSpeed config")
+    hysteresis = config.count("fp16", "hysteresis")
+    hysteresis = 2 if hysteresis is None else hysteresis
+    floor = config.get("fp16", "min_loss_scale")
+    attributes = {
+        "dynamic": True,
+        "min_scale": 1 if floor is None else floor,
+        "delayed_shift": hysteresis,
+        "cur_hysteresis": hysteresis,
+        "consecutive_hysteresis": bool(config.flag("fp16", "consecutive_hysteresis")),
+        "raise_error_at_min_scale": True,
+        "dtype": Global("torch", "float16"),
+    } | {key: saved[key] for key in _COUNTERS if key in saved}
+    return Record(Global(_MODULE, "DynamicLossScaler"), state=attributes, new=True)

@@ -1,0 +1,92 @@
+"""The content of the target's model files. What does not depend on the layout is carried as it is."""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+from shardflow.checkpoint.layout import LayoutBuilder, Region
+from shardflow.checkpoint.merging import per_rank_paths, state_of_rank
+from shardflow.checkpoint.model import Role
+from shardflow.checkpoint.values import SIZE, Record
+from shardflow.errors import CheckpointError
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.deepspeed.geometry import ceil_div
+from shardflow.formats.deepspeed.rank_state import MODEL_LAYOUT_KEYS
+from shardflow.formats.deepspeed.target import Target
+from shardflow.formats.torch_archive.writer import NewStorage, Pickled, pickle_archive
+from shardflow.text import some
+
+
+class ModelFiles:
+    def __init__(self, source: DeepSpeedCheckpoint, target: Target, builder: LayoutBuilder, param_shapes: Any) -> None:
+        self._source, self._target, self._builder = source, target, builder
+        self._state = dict(source.model_state, dp_world_size=target.ranks)
+        if target.config is not None:
+            self._state["ds_config"] = target.config
+        self._frozen = {tensor.name: tensor for tensor in source.with_role(Role.FROZEN)}
+        self._fragment_runs: dict[str, tuple[int, int]] = {}
+        self._later_ranks: Pickled | None = None
+        if not target.partitioned:
+            return
+        self._ties = state_of_rank(source.model_state.get("shared_params"), 0) or dict(source.aliases)
+        if (source.stage == 3) != (target.stage == 3):
+            self._state["module"] = self._convert_module()
+        self._state |= dict.fromkeys(("optimizer", "frozen_param_shapes", *MODEL_LAYOUT_KEYS), None)
+        self._state["param_shapes"] = param_shapes
+        if target.stage >= 2 and source.has_all_frozen:
+            shapes = ((name, Record(SIZE, (tensor.shape,))) for name, tensor in self._frozen.items())
+            self._state["frozen_param_shapes"] = OrderedDict(shapes)
+        if target.stage == 3 and source.has_all_frozen:
+            for name, tensor in self._frozen.items():
+                width = ceil_div(tensor.numel, target.ranks)
+                self._fragment_runs[name] = builder.run(tensor.dtype, [tensor], [width]), width
+
+    def _convert_module(self) -> Any:
+        """ZeRO-3 keeps empty placeholders where the other stages keep whole working weights."""
+        source = self._source
+        module = copy.copy(source.model_state["module"])
+        masters = {tensor.name: tensor for tensor in source.with_role(Role.MASTER)}
+        if unlisted := [name for name in masters if name not in module]:
+            raise CheckpointError(
+                f"The state dict in {source.url} has no entry for {some(unlisted, 3)}: the model nests or renames "
+                "its keys, so its weights cannot be moved to or from ZeRO stage 3. Keep the stage."
+            )
+        made: dict[str, Record] = {}
+        for key in list(module):
+            name = source.aliases.get(key, key)
+            tensor = masters.get(name) or self._frozen.get(name)
+            if key in source.missing:
+                del module[key]
+            elif tensor is not None:
+                dtype = source.working_dtypes.get(name, tensor.dtype)
+                if self._target.stage == 3:
+                    made[name] = NewStorage(dtype).tensor([0])
+                elif name not in made:
+                    made[name] = NewStorage(dtype, self._builder.whole(tensor, dtype)).tensor(tensor.shape)
+                module[key] = made[name]
+        return module
+
+    def _fragments(self, module: dict[str, Any], rank: int) -> OrderedDict[str, Any]:
+        fragments = OrderedDict()
+        for name, tensor in self._frozen.items():
+            if self._target.stage == 3:
+                run, width = self._fragment_runs[name]
+                fragments[name] = NewStorage(tensor.dtype, Region(run, 0, width, rank)).tensor([width])
+            elif name in module:
+                fragments[name] = module[name]
+            else:
+                fragments[name] = NewStorage(tensor.dtype, self._builder.whole(tensor)).tensor(tensor.shape)
+        return fragments
+
+    def of_rank(self, rank: int) -> Pickled:
+        if rank and self._later_ranks:
+            return self._later_ranks
+        state = dict(state_of_rank(self._state, rank))
+        if self._target.partitioned:
+            state["shared_params"] = {} if rank else self._ties
+            if state["frozen_param_shapes"] is not None:
+                state["frozen_param_fragments"] = self._fragments(state["module"], rank)
+        pickled = pickle_archive(self._builder, state, self._source.pickle_protocol)
+        if rank == 1 and not self._fragment_runs and next(per_rank_paths(self._state), None) is None:
+            self._later_ranks = pickled  # Nothing in it depends on the rank.
+        return pickled

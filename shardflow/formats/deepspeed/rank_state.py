@@ -1,0 +1,102 @@
+"""Checks that the rank files are one whole save, and merges their state by DeepSpeed's rules."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardflow.checkpoint.merging import KeyPath, Mismatch, Rule, format_path, merge_states
+from shardflow.checkpoint.rank_files import parse_rank_file
+from shardflow.errors import CheckpointError
+from shardflow.formats.torch_archive.reader import Archive
+from shardflow.storage.base import Entry
+from shardflow.text import counted, some
+
+_SHARED_KEYS = frozenset(
+    {"buffer_names", "param_shapes", "frozen_param_shapes", "skipped_steps", "global_steps", "global_samples"}
+    | {"dp_world_size", "mp_world_size", "checkpoint_parallel_dimensions", "ds_version"}
+)
+#: Each rank's own by DeepSpeed's design. The writer makes them anew.
+MODEL_LAYOUT_KEYS = ("shared_params", "frozen_param_fragments")
+_RANK_OWN_OPTIMIZER_KEYS = ("group_paddings", "param_slice_mappings")
+_RANK_OWN_NAME = re.compile(r"(?i)(^|[^a-z])(rng|prng|random|sampler|data_?loader|generator)s?([^a-z]|$)")
+DAMAGED = "The files come from different saves or runs, or one is damaged. Restore them from one save."
+
+
+def check_ranks(url: str, files: Sequence[Entry], ranks: int, example: str, remedy: str = "") -> None:
+    """Refuse unless there is one file for each rank. `example` is a name of this kind, for any rank."""
+    found = {parsed.dp_rank or 0: file.name for file in files if (parsed := parse_rank_file(file.name))}
+    if extra := [name for rank, name in found.items() if rank >= ranks]:
+        raise CheckpointError(
+            f"{url} was saved by {counted(ranks, 'rank')}, but also holds {some(extra)}.\n"
+            "An older save with more ranks probably used the same tag. Move its files away."
+        )
+    if len(found) < ranks:
+        absent = [rank for rank in range(min(ranks, len(found) + 100_000)) if rank not in found]
+        names = (re.sub(r"zero_pp_rank_\d+", f"zero_pp_rank_{rank}", example) for rank in absent)
+        raise CheckpointError(
+            f"{url} was saved by {counted(ranks, 'rank')}, but is missing {some(names)}.\n"
+            f"Copy the missing files here (each node may have saved its own), or pick another tag. {remedy}".strip()
+        )
+
+
+def check_names(url: str, archives: Sequence[Archive]) -> None:
+    """No pickle records its rank, but a zip's inner folder keeps the name that it was saved under."""
+    wrong = [
+        f"{archive.name} was saved as {archive.saved_as}.pt"
+        for archive in archives
+        if parse_rank_file(f"{archive.saved_as}.pt") not in (None, parse_rank_file(archive.name))
+    ]
+    if wrong:
+        raise CheckpointError(f"In {url}, {some(wrong)}.\nFiles were renamed or swapped. Give them their names back.")
+
+
+def merge_model_files(url: str, archives: Sequence[Archive], per_rank: Sequence[str]) -> dict[str, Any]:
+    """`per_rank` lists the key paths that the user declared to be each rank's own."""
+
+    def rule_for(path: KeyPath) -> Rule:
+        if path and path[0] in _SHARED_KEYS:
+            return Rule.SHARED
+        own = len(path) == 1 and path[0] in (*MODEL_LAYOUT_KEYS, "ds_config")
+        named = path and path[0] != "module" and isinstance(path[-1], str) and _RANK_OWN_NAME.search(path[-1])
+        declared = path not in ((), ("module",)) and format_path(path) in per_rank
+        return Rule.PER_RANK if own or named or declared else Rule.MAY_DIFFER
+
+    states, names = [archive.value for archive in archives], [archive.name for archive in archives]
+    try:
+        merged: dict[str, Any] = merge_states(states, names, rule_for)
+    except Mismatch as mismatch:
+        remedy = DAMAGED
+        if mismatch.path and mismatch.path[0] not in (*_SHARED_KEYS, "module"):
+            remedy = f"If each rank rightly has its own, pass --per-rank-state '{format_path(mismatch.path)}'."
+        raise CheckpointError(f"In {url}, {mismatch}\n{remedy}") from None
+    return merged
+
+
+def merge_optimizer_files(url: str, archives: Sequence[Archive]) -> dict[str, Any]:
+    """The optimizer's own `state` is left per rank: it is merged group by group, and may fail alone."""
+
+    def rule_for(path: KeyPath) -> Rule:
+        if path[1:2] in (("single_partition_of_fp32_groups",), ("fp32_flat_groups",)):
+            return Rule.JOINED
+        inner = path[1:2] in (("base_optimizer_state",), ("optimizer_state_dict",))
+        if inner and len(path) == 3 and (path[2] == "state" or isinstance(path[2], int)):
+            return Rule.PER_RANK
+        if path == ("ds_config",) or (len(path) == 2 and path[1] in _RANK_OWN_OPTIMIZER_KEYS):
+            return Rule.PER_RANK
+        return Rule.JOINED if path in ((), ("optimizer_state_dict",)) else Rule.SHARED
+
+    merged: dict[str, Any] = merge_strictly(url, archives, [archive.value for archive in archives], rule_for)
+    return merged
+
+
+def merge_strictly(
+    url: str,
+    archives: Sequence[Archive],
+    states: list[Any],
+    rule_for: Callable[[KeyPath], Rule],
+    at: KeyPath = (),
+) -> Any:
+    try:
+        return merge_states(states, [archive.name for archive in archives], rule_for, at)
+    except Mismatch as mismatch:
+        raise CheckpointError(f"In {url}, {mismatch}\n{DAMAGED}") from None
