@@ -1,0 +1,1 @@
+"""Plans, their execution in fixed memory, and publishing. `stages` is the way in."""

@@ -1,0 +1,97 @@
+"""What a destination already holds, whether it may be written to, and clearing the way for a result."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+
+from shardflow.errors import DestinationError
+from shardflow.formats.outline import Outline
+from shardflow.storage.base import Entry, Store, is_inside
+from shardflow.text import natural_key, some
+from shardflow.threads import in_parallel
+from shardflow.transfer.manifest import Manifest, manifest_path, read_manifest
+
+_NOT_CONTENT = re.compile(r"\.shardflow|\.DS_Store|\.(git)?keep|lost\+found|Thumbs\.db|desktop\.ini")
+
+
+def list_around(store: Store, paths: Iterable[str]) -> dict[str, Entry]:
+    """The files in the folders that hold these paths. A destination's other folders may be vast."""
+    folders = {posixpath.dirname(path) for path in paths}
+    return {file.path: file for listing in in_parallel(store.list_folder, folders) for file in listing.files.values()}
+
+
+def _within(inner: str, outer: str) -> bool:
+    return (inner.rstrip("/") + "/").startswith(outer.rstrip("/") + "/")
+
+
+def refuse_overlap(destination: Store, outline: Outline, given: Store, root: Store, tag: str) -> None:
+    """The source is never written to. `given` is the folder that the user named, at or near `root`."""
+    if destination.scheme != root.scheme:
+        return
+    folders = {destination.real_path(posixpath.dirname(file.path)) for file in outline.layout.files}
+    # Links can lead a source's files, or a destination's folders, anywhere.
+    source_files = {root.real_path(file.path) for file in outline.layout.sources.files}
+    overlaps = (
+        destination.real_path() == root.real_path()
+        or any(_within(folder, inside) for folder in folders for inside in (given.real_path(), root.real_path(tag)))
+        or any(posixpath.dirname(path) in folders for path in source_files)
+    )
+    if overlaps and destination.remote:  # Two services can use the same bucket name.
+        witness = outline.layout.sources.files[0]
+        mine, theirs = root.stat(witness.path), destination.at(root.root).stat(witness.path)
+        overlaps = mine == theirs
+    if overlaps:
+        raise DestinationError(
+            f"The destination {destination.url()} overlaps the source {given.url()}, which is never written to.\n"
+            "Choose a folder outside it."
+        )
+
+
+def finished_result(store: Store, outline: Outline, fingerprint: str) -> Manifest | None:
+    """The manifest, if this very result is there and none of its files was touched since."""
+    manifest = read_manifest(store, outline.folder)
+    if manifest is None or manifest.fingerprint != fingerprint:
+        return None
+    present = list_around(store, (file.path for file in outline.layout.files))
+    written = present[manifest_path(outline.folder)].modified
+    intact = all(
+        (found := present.get(file.path)) and found.size == file.size and found.modified <= written
+        for file in outline.layout.files
+    )
+    return manifest if intact else None
+
+
+def refuse_other_content(store: Store) -> None:
+    listing = store.list_folder()
+    names = [name for name in listing.files if not _NOT_CONTENT.fullmatch(name)]
+    for folder in listing.folders:
+        if not _NOT_CONTENT.fullmatch(folder) and (names or _holds_anything(store, folder)):
+            names.append(f"{folder}/")
+    if names:
+        raise DestinationError(
+            f"{store.url()} already holds something else: {some(sorted(names, key=natural_key))}.\n"
+            "Choose an empty folder, or pass --overwrite to replace the result there."
+        )
+
+
+def _holds_anything(store: Store, folder: str) -> bool:
+    inner = store.list_folder(folder)
+    return bool(inner.files or inner.folders)
+
+
+def withdraw_older_result(store: Store, outline: Outline) -> None:
+    """Remove what a reader would mix up with the new files, its manifest and entry point first.
+
+    Other tags and unrelated files stay: --overwrite replaces a result, and never empties a folder.
+    """
+    planned = {file.path for file in outline.layout.files}
+    older = read_manifest(store, outline.folder)
+    listed = {file.path for file in older.files if is_inside(file.path)} if older else set()
+    present = list_around(store, {*planned, *listed, *(f"{folder}/" for folder in outline.own_folders)})
+    stale = [path for path in present if path in planned or path in listed or re.fullmatch(outline.own_paths, path)]
+    entry_points = {file.path for file in outline.layout.files if file.entry_point}
+    first = [path for path in stale if path in entry_points or path.endswith(".index.json")]
+    for paths in ([manifest_path(outline.folder)], first, [path for path in stale if path not in first]):
+        in_parallel(store.delete, paths)
+    for folder in {posixpath.dirname(path) for path in stale} - {""}:
+        store.prune(folder)

@@ -1,0 +1,37 @@
+"""What `export` and `reshape` return, and `--json` prints."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["written", "unchanged", "planned"]
+
+
+@dataclass(frozen=True)
+class ResultFile:
+    """A dry run has no `crc32` yet, and lists the source files that this one `reads`."""
+
+    path: str
+    size: int
+    crc32: str | None = None
+    reads: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """`status` is `unchanged` when this very result was already there, and `planned` in a dry run."""
+
+    status: Status
+    source: str
+    destination: str
+    summary: str
+    files: tuple[ResultFile, ...]
+    size: int
+    units: int
+    seconds: float
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    #: Work units that an interrupted run had already finished.
+    units_resumed: int = 0
+    #: The reads of tensor data that a dry run foresees.
+    read_requests: int | None = None
+    read_bytes: int | None = None

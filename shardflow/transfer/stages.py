@@ -1,0 +1,128 @@
+"""The five stages. Prefect's tasks wrap these functions, and `convert` calls them directly."""
+
+import logging
+import time
+
+from shardflow.errors import DestinationError, UsageError
+from shardflow.formats.deepspeed import discovery
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.deepspeed.config import Config
+from shardflow.formats.deepspeed.group_settings import GivenGroups
+from shardflow.formats.deepspeed.reader import ReadOptions, read_checkpoint
+from shardflow.formats.deepspeed.target import ReshapeOptions
+from shardflow.formats.deepspeed.writer import lay_out_reshape
+from shardflow.formats.outline import Outline
+from shardflow.formats.settings_files import read_settings
+from shardflow.formats.weights import lay_out_export
+from shardflow.storage.base import Store
+from shardflow.storage.urls import open_store
+from shardflow.threads import in_parallel
+from shardflow.transfer import destination as places
+from shardflow.transfer.job import Job, Reshape, Source
+from shardflow.transfer.plan import batches, make_plan, window_bytes
+from shardflow.transfer.reads import plan_reads
+from shardflow.transfer.result import Result, ResultFile
+from shardflow.transfer.run import Partitioned, Run, Ticket, worker_for
+from shardflow.transfer.worker import window_slices
+
+logger = logging.getLogger("shardflow")
+
+
+class Discovered:
+    """Like the other stages' outcomes a plain class, which Prefect passes on without walking it."""
+
+    def __init__(self, source: Source, given: Store, root: Store, found: discovery.Found, started: float) -> None:
+        self.source, self.given, self.root, self.found, self.started = source, given, root, found, started
+
+
+class Validated:
+    def __init__(self, discovered: Discovered, checkpoint: DeepSpeedCheckpoint) -> None:
+        self.discovered, self.checkpoint = discovered, checkpoint
+
+
+def discover(source: Source) -> Discovered:
+    """Find the checkpoint and its files, from listings."""
+    started, given = time.monotonic(), open_store(source.url, source.options)
+    return Discovered(source, given, *discovery.discover(given, source.tag), started)
+
+
+def validate(discovered: Discovered) -> Validated:
+    """Read every header, and check that the files are one whole save."""
+    source, groups = discovered.source, None
+    if source.param_groups:
+        groups = GivenGroups.parse(read_settings(source.param_groups, "--param-groups", source.options))
+    options = ReadOptions(source.working_weights, source.per_rank_state, groups)
+    return Validated(discovered, read_checkpoint(discovered.root, discovered.found, options))
+
+
+def partition(job: Job, validated: Validated) -> Partitioned:
+    """Lay out the target files and cut the job into work units. Nothing is written."""
+    discovered, checkpoint = validated.discovered, validated.checkpoint
+    outline = _lay_out(job, checkpoint, discovered.root)
+    outline.warnings[:0] = checkpoint.warnings
+    destination = open_store(job.destination, job.destination_options)
+    places.refuse_overlap(destination, outline, discovered.given, discovered.root, checkpoint.tag)
+    plan = make_plan(discovered.root.url(), outline.layout, destination, job.memory, job.workers)
+    for warning in outline.warnings:
+        logger.warning(warning)
+    return Partitioned(job, discovered.root, checkpoint.tag, destination, outline, plan, discovered.started)
+
+
+def _lay_out(job: Job, checkpoint: DeepSpeedCheckpoint, root: Store) -> Outline:
+    target = job.target
+    if not isinstance(target, Reshape):
+        return lay_out_export(checkpoint, target, lambda file: root.read(file, 0, file.size))
+    config = None
+    if target.ds_config:
+        values = read_settings(target.ds_config, "--ds-config", job.source.options)
+        if not isinstance(values, dict):
+            raise UsageError(f"--ds-config: {target.ds_config} must hold a JSON object.")
+        config = Config(values, target.ds_config)
+    return lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
+
+
+def merge(ticket: Ticket, unit: int) -> None:
+    """Assemble and store one unit's parts, and leave a receipt. Doing it twice is harmless."""
+    worker_for(ticket).run(unit)
+
+
+def write(run: Run) -> Result:
+    """Check every receipt and source CRC, complete the files, and publish."""
+    return run.publish()
+
+
+def preview(partitioned: Partitioned) -> Result:
+    """A dry run's answer: the files, what each reads, and what the reading will cost."""
+    job, plan, outline = partitioned.job, partitioned.plan, partitioned.outline
+    layout, window = plan.layout, window_bytes(job.memory, job.workers)
+    if not job.overwrite and not places.finished_result(partitioned.destination, outline, plan.fingerprint):
+        try:
+            places.refuse_other_content(partitioned.destination)
+        except DestinationError as refusal:
+            outline.warnings.append(f"A real run would stop: {refusal}")
+            logger.warning(outline.warnings[-1])
+    requests = size = 0
+    for parts in (parts for unit in plan.units for parts in batches(unit, window)):
+        allowance = max(window, *(part.size for part in parts))
+        for read in plan_reads(layout, window_slices(layout, parts), partitioned.root, allowance):
+            requests, size = requests + 1, size + read.stop - read.start
+    files = []
+    for file in layout.files:
+        extents = (
+            extent
+            for wanted in layout.slices_in(file, 0, file.size)
+            for extent in layout.sources.locate(layout.tensors[wanted.tensor], wanted.start, wanted.stop, window)
+        )
+        reads = tuple(layout.sources.files[index].path for index in sorted({extent.file for extent in extents}))
+        files.append(ResultFile(file.path, file.size, reads=reads))
+    return partitioned.result("planned", files, read_requests=requests, read_bytes=size)
+
+
+def convert(job: Job) -> Result:
+    """The chain of `flows/convert.py`, with threads in place of Prefect."""
+    partitioned = partition(job, validate(discover(job.source)))
+    if job.dry_run:
+        return preview(partitioned)
+    with Run(partitioned) as run:
+        in_parallel(lambda unit: merge(run.ticket, unit), run.pending, job.workers, run.cancel)
+        return write(run)
