@@ -1,0 +1,5 @@
+"""Prefect flows, one per file."""
+
+from shardflow.orchestration import quiet_defaults
+
+quiet_defaults()

@@ -1,0 +1,125 @@
+"""The verbs as typed functions. The command line and the flows take the same parameters."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from shardflow import defaults
+from shardflow.orchestration import api_is_configured, as_references
+from shardflow.transfer import stages
+from shardflow.transfer.inspection import CheckpointInfo, describe, read_bytes
+from shardflow.transfer.job import Job, Location, Source, StorageOptions, export_job, reshape_job
+from shardflow.transfer.result import Result
+
+if TYPE_CHECKING:
+    import torch
+
+
+def export(
+    source: Location,
+    destination: Location,
+    *,
+    format: str = "safetensors",
+    dtype: str | None = None,
+    max_shard_size: int | str = defaults.MAX_SHARD_SIZE,
+    with_optimizer: bool = False,
+    trainable_only: bool = False,
+    working_weights: bool = False,
+    tag: str | None = None,
+    param_groups: Location | None = None,
+    per_rank_state: Sequence[str] = (),
+    workers: int = defaults.WORKERS,
+    memory: int | str = defaults.MEMORY,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    source_options: StorageOptions | None = None,
+    destination_options: StorageOptions | None = None,
+    prefect: bool | None = None,
+) -> Result:
+    """Write a checkpoint's weights as plain safetensors or torch files.
+
+    `prefect=None` runs as a flow when a Prefect API is configured; True and False decide it outright.
+    """
+    return _convert(export_job, **locals())
+
+
+def reshape(
+    source: Location,
+    destination: Location,
+    *,
+    dp: int | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    zero_stage: int | None = None,
+    ds_config: Location | None = None,
+    tag: str | None = None,
+    param_groups: Location | None = None,
+    per_rank_state: Sequence[str] = (),
+    workers: int = defaults.WORKERS,
+    memory: int | str = defaults.MEMORY,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    source_options: StorageOptions | None = None,
+    destination_options: StorageOptions | None = None,
+    prefect: bool | None = None,
+) -> Result:
+    """Write a checkpoint for another number of ranks or ZeRO stage. What is not given stays as it is."""
+    return _convert(reshape_job, **locals())
+
+
+def _convert(make_job: Callable[..., Job], prefect: bool | None, **parameters: Any) -> Result:
+    job = make_job(**parameters)  # Checked here, before Prefect can record anything.
+    if not (api_is_configured() if prefect is None else prefect):
+        return stages.convert(job)
+    from shardflow.flows.convert import run_flow
+
+    plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in parameters.items()}
+    plain |= {"per_rank_state": list(job.source.per_rank_state)}
+    if plain.get("dtype"):
+        plain["dtype"] = str(plain["dtype"])
+    with as_references(job.source.options) as reading, as_references(job.destination_options) as writing:
+        return run_flow(job.verb, plain | {"source_options": reading, "destination_options": writing})
+
+
+def inspect(
+    source: Location,
+    *,
+    tag: str | None = None,
+    working_weights: bool = False,
+    param_groups: Location | None = None,
+    per_rank_state: Sequence[str] = (),
+    source_options: StorageOptions | None = None,
+) -> CheckpointInfo:
+    """Describe a checkpoint from its headers."""
+    return describe(_open(**locals()))
+
+
+def read_tensor(
+    source: Location,
+    name: str,
+    *,
+    role: str | None = None,
+    tag: str | None = None,
+    working_weights: bool = False,
+    param_groups: Location | None = None,
+    per_rank_state: Sequence[str] = (),
+    source_options: StorageOptions | None = None,
+) -> "torch.Tensor":
+    """Read one whole tensor: what an export would hold under `name`, or a `role` such as `exp_avg`."""
+    opened = _open(
+        source=source,
+        tag=tag,
+        working_weights=working_weights,
+        param_groups=param_groups,
+        per_rank_state=per_rank_state,
+        source_options=source_options,
+    )
+    data, dtype, shape = read_bytes(opened, name, role)
+    import torch
+
+    kind = getattr(torch, dtype)
+    return torch.from_numpy(data).view(kind).reshape(shape) if data.size else torch.empty(shape, dtype=kind)
+
+
+def _open(**source: Any) -> stages.Validated:
+    return stages.validate(stages.discover(Source.of(**source)))
