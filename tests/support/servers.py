@@ -1,0 +1,86 @@
+"""Real servers on loopback, each stopped by the code that started it."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+TOOLS = Path(__file__).parents[2] / ".tools" / "minio" / "bin"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def find_minio():
+    return shutil.which("minio", path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
+
+
+@contextlib.contextmanager
+def _serving(command, health_url, log, env):
+    with open(log, "wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | env)
+    try:
+        deadline = time.monotonic() + 180
+        while True:
+            with contextlib.suppress(OSError), urllib.request.urlopen(health_url, timeout=5):
+                break
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{command[0]} did not start:\n{Path(log).read_text()}")
+            time.sleep(0.1)
+        yield
+    finally:
+        process.terminate()
+        try:
+            process.wait(20)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    """Yields the endpoint of MinIO, or of moto where MinIO is not installed."""
+    port = free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    if minio := find_minio():
+        command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder / "data")]
+        command += ["--console-address", f"127.0.0.1:{free_port()}", "--certs-dir", str(folder / "certs")]
+        health = "/minio/health/cluster"
+    else:
+        command, health = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], "/"
+    keys = {
+        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+    }
+    with _serving(command, endpoint + health, folder / "s3.log", keys | {"MINIO_BROWSER": "off"}):
+        yield endpoint
+
+
+@contextlib.contextmanager
+def prefect_server(folder):
+    port = free_port()
+    api = f"http://127.0.0.1:{port}/api"
+    command = [
+        sys.executable,
+        "-m",
+        "prefect",
+        "server",
+        "start",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--no-ui",
+    ]
+    with _serving(
+        command, f"{api}/health", folder / "prefect.log", {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api}
+    ):
+        yield api
