@@ -4,10 +4,12 @@ Prefect stores a flow's parameters. Give a secret in `source_options` or `destin
 `env:NAME`, which each worker reads from its own environment.
 """
 
+import dataclasses
 from typing import Any
 
 from prefect import flow, unmapped
 from prefect.futures import as_completed
+from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardflow import defaults
@@ -24,6 +26,10 @@ from shardflow.transfer.stages import preview
 
 
 def _convert(job: Job) -> Result:
+    return dataclasses.replace(_chain(job), flow_run=flow_run.get_name())
+
+
+def _chain(job: Job) -> Result:
     partitioned = partition(job, validate(discover(job.source)))
     if job.dry_run:
         return preview(partitioned)

@@ -49,7 +49,7 @@ def run_demo(directory: str | None, report: Callable[[str], None]) -> list[str]:
             api.export(reshaped, exported, format="torch", **common),
         ):
             amount = f"{format_size(result.size)} in {counted(result.units, 'work unit')}"
-            say(f"   {result.destination}: {result.summary} ({amount})")
+            say(f"   Flow run {result.flow_run} wrote {result.summary} to {result.destination} ({amount}).")
 
         checked = _check(model, optimizer, reshaped, exported)
         say(f"3. All {checked} weights and Adam moments equal the trained ones, bit for bit.")

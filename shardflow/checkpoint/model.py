@@ -107,6 +107,8 @@ class Checkpoint:
     scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: The rows of padded vocabularies that are real.
     unpadded_rows: dict[str, int] = field(default_factory=dict)
+    #: Buffers that differ from rank to rank, such as running statistics. The model holds rank 0's.
+    differing: list[str] = field(default_factory=list)
     #: Files that lie beside the rank files. One becomes a source when a writer copies it.
     side_files: list[SourceFile] = field(default_factory=list)
     #: Why the masters, or the rest of the optimizer, cannot be used. Only jobs that need them are refused.

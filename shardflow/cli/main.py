@@ -1,6 +1,7 @@
 """The commands. Results go to standard output; progress, warnings and errors to standard error."""
 
 import logging
+import os
 import signal
 import sys
 from typing import Annotated, Any
@@ -138,6 +139,9 @@ def _convert(verb: str, arguments: dict[str, Any]) -> None:
 
 def main() -> None:
     output.send_warnings_to_stderr()
+    # Prefect's logs go to its API. Here they would repeat each error, and break up the progress bar.
+    if "PREFECT_LOGGING_LEVEL" not in os.environ:
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     # Schedulers end a job with SIGTERM. Treat it as Ctrl-C, so that the destination is released.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

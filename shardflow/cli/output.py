@@ -67,6 +67,8 @@ def show_result(result: "Result") -> None:
         show(f"Wrote {result.summary} to {result.destination}: {amount} in {result.seconds:.1f} s.")
         if result.units_resumed:
             show(f"{result.units_resumed:,} of {counted(result.units, 'work unit')} were done by an earlier run.")
+    if result.flow_run:
+        show(f"Prefect flow run: {result.flow_run}")
     for note in result.notes:
         show(note)
 

@@ -62,8 +62,10 @@ def lay_out_export(checkpoint: Checkpoint, options: ExportOptions, read_file: Ca
         _add_optimizer(checkpoint, builder, options.max_shard_size)
     if padded := [name for name in checkpoint.unpadded_rows if name in tensors]:
         outline.notes.append(f"Vocabulary padding is removed from {some(padded)}.")
+    if differing := [name for name in checkpoint.differing if name in tensors]:
+        outline.notes.append(f"These differ by rank, and rank 0's are exported: {some(differing)}.")
     outline.summary = f"{counted(sum(map(len, families.values())), 'tensor')} as {options.format}"
-    outline.summary += ", with the optimizer's state" if options.with_optimizer else ""
+    outline.summary += " with the optimizer's state" if options.with_optimizer else ""
     return outline
 
 

@@ -88,11 +88,12 @@ class LocalStore(Store):
 
     @contextlib.contextmanager
     def _draft(self, path: str, data: bytes) -> Iterator[str]:
-        """A finished temporary file beside `path`."""
-        folder, name = os.path.split(self.full_path(path))
-        draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+        """A finished temporary file. One that a kill leaves is among the run's state, and is cleared with it."""
+        folder = os.path.dirname(path) if path.startswith(STATE_FOLDER) else STATE_FOLDER
+        draft = os.path.join(self.full_path(folder), f"{uuid.uuid4().hex}.tmp")
         with self._explained("write", path):
             self._make_parent(path)
+            self._make_parent(draft)
             try:
                 with open(draft, "wb") as file:
                     file.write(data)

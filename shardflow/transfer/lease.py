@@ -101,8 +101,9 @@ class Lease:
         except BaseException:
             self._store.delete(f"{_FOLDER}/{self._number}")
             raise
-        for number in others:
-            self._store.delete(f"{_FOLDER}/{number}")
+        for name, file in self._store.list_folder(_FOLDER).files.items():
+            if not name.isdigit() or int(name) in others:
+                self._store.delete(file.path)
         self._heartbeat.start()
 
     def check(self) -> None:

@@ -32,6 +32,8 @@ class Result:
     warnings: tuple[str, ...]
     #: Work units that an interrupted run had already finished.
     units_resumed: int = 0
+    #: The name of the Prefect flow run, if there was one.
+    flow_run: str | None = None
     #: The reads of tensor data that a dry run foresees.
     read_requests: int | None = None
     read_bytes: int | None = None

@@ -279,7 +279,7 @@ class Run:
     def _discard(self) -> None:
         if header := self._state.header():
             in_parallel(self._store.abort, filter(is_inside, header.paths))
-            self._state.clear()
+        self._state.clear()
 
     def _leave(self, error: BaseException | None) -> None:
         """After bad input nothing is left behind. After any other failure, finished work is kept."""

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from shardflow.errors import DestinationError, UsageError
+from shardflow.errors import DestinationError
 from shardflow.formats.deepspeed import discovery
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
@@ -74,10 +74,7 @@ def _lay_out(job: Job, checkpoint: DeepSpeedCheckpoint, root: Store) -> Outline:
         return lay_out_export(checkpoint, target, lambda file: root.read(file, 0, file.size))
     config = None
     if target.ds_config:
-        values = read_settings(target.ds_config, "--ds-config", job.source.options)
-        if not isinstance(values, dict):
-            raise UsageError(f"--ds-config: {target.ds_config} must hold a JSON object.")
-        config = Config(values, target.ds_config)
+        config = Config.from_user(read_settings(target.ds_config, "--ds-config", job.source.options), target.ds_config)
     return lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
 
 

@@ -118,8 +118,10 @@ class RunState:
         for path in (_UPLOADS, _PUBLISHING, _PLAN):
             self._store.delete(path)
         in_parallel(self._store.delete, [file.path for file in self._store.walk(_RECEIPTS)])
-        self._store.prune(_RECEIPTS)
-        for name, file in self._store.list_folder(STATE_FOLDER).files.items():
+        leftovers = self._store.list_folder(STATE_FOLDER)
+        for name, file in leftovers.files.items():
             if name.endswith(".tmp"):  # Drafts that a killed process left.
                 self._store.delete(file.path)
+        for folder in leftovers.folders:
+            self._store.prune(f"{STATE_FOLDER}/{folder}")
         self._store.delete(_HEADER)

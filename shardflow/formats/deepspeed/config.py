@@ -1,6 +1,7 @@
 """The settings of a DeepSpeed config that decide where bytes go."""
 
 import copy
+import difflib
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from shardflow.errors import UsageError
 
 DEFAULT_SUB_GROUP_SIZE = 1_000_000_000
 _ZERO = "zero_optimization"
+_LAYOUT_KEYS = ("stage", "round_robin_gradients", "parameter_alignment", "sub_group_size", "offload_optimizer")
 _WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -17,6 +19,20 @@ class Config:
 
     values: dict[str, Any]
     origin: str
+
+    @classmethod
+    def from_user(cls, values: Any, origin: str) -> "Config":
+        """A misspelt layout key is refused: once it is corrected, the job would load another layout."""
+        if not isinstance(values, dict):
+            raise UsageError(f"--ds-config: {origin} must hold a JSON object.")
+        zero = values.get(_ZERO, {})
+        if not isinstance(zero, dict | bool):
+            raise UsageError(f"{origin}: {_ZERO} must be an object, not {zero!r}.")
+        for section, known in ((values, (_ZERO,)), (zero if isinstance(zero, dict) else {}, _LAYOUT_KEYS)):
+            for key in section.keys() - known:
+                if close := difflib.get_close_matches(key.strip().lower(), known, cutoff=0.85):
+                    raise UsageError(f"{origin}: DeepSpeed has no setting {key!r}. Did you mean {close[0]}?")
+        return cls(values, origin)
 
     def get(self, *path: str) -> Any:
         value: Any = self.values

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shardflow.checkpoint.merging import state_of_rank
+from shardflow.checkpoint.merging import PerRank, state_of_rank
 from shardflow.checkpoint.model import Role, Tensor
 from shardflow.checkpoint.pieces import Striped
 from shardflow.checkpoint.values import View, as_shape, as_view
@@ -113,6 +113,9 @@ def read_module(
             checkpoint.aliases[name] = alias
         elif name not in stored and name not in checkpoint.aliases and partitioned:
             checkpoint.missing += [name, alias]
+    checkpoint.differing = [
+        name for name, value in entries(checkpoint.model_state["module"]) if isinstance(value, PerRank)
+    ]
     _report_gaps(checkpoint, views, trained, stored | checkpoint.aliases.keys())
     left_out = checkpoint.stage >= 2 or checkpoint.missing or checkpoint.aliases.keys() - views.keys()
     checkpoint.has_all_frozen = frozen_shapes is not None or bool(checkpoint.with_role(Role.FROZEN) and not left_out)

@@ -87,6 +87,11 @@ class _Reader:
         self._read(buffer, places, lambda rank, found: found == length, length)
 
     def read_group(self, buffer: _Buffer, paddings: Sequence[int]) -> None:
+        if len(paddings) != len(buffer.shapes):
+            raise CheckpointError(
+                f"{self.checkpoint.url}/{self.archives[0].name} has a group of {len(paddings)} parameters "
+                f"where the model file lists {len(buffer.shapes)}.\n{DAMAGED}"
+            )
         flat = FlatGroup([math.prod(shape) for shape in buffer.shapes.values()], paddings, len(self.ranks))
         places = {name: (flat.width, start, 0) for name, start in zip(buffer.shapes, flat.starts, strict=True)}
 

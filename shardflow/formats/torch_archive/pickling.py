@@ -24,10 +24,15 @@ class _Pickler:
         # Each entry holds its value too, so that no id is reused while the pickle is written.
         self._memo: dict[Any, tuple[int, Any]] = {}
 
-    def _remember(self, key: Any, value: Any) -> None:
-        index = len(self._memo)
-        self._memo[key] = index, value
-        self.output += pickle.LONG_BINPUT + struct.pack("<I", index)
+    def _remember(self, key: Any, value: Any) -> bool:
+        """False if the value's own parts led back to it. That inner copy is then the one that stays."""
+        if key in self._memo:
+            self.output += pickle.POP
+            self.save(value)
+            return False
+        self.output += pickle.LONG_BINPUT + struct.pack("<I", len(self._memo))
+        self._memo[key] = len(self._memo), value
+        return True
 
     def _sized(self, opcode: bytes, data: bytes) -> None:
         self.output += opcode + struct.pack("<I", len(data)) + data
@@ -43,8 +48,7 @@ class _Pickler:
             self._save_mutable(value)
         else:
             self._save_immutable(value)
-            if key not in self._memo:
-                self._remember(key, value)
+            self._remember(key, value)
 
     def _save_scalar(self, value: float | None) -> None:
         if value is None:
@@ -100,11 +104,8 @@ class _Pickler:
         else:
             self.output += pickle.EMPTY_LIST
             elements = value
-        if id(value) in self._memo:  # Its own arguments led back to it; that copy is the one to keep.
-            self.output += pickle.POP
-            self.save(value)
+        if not self._remember(id(value), value):
             return
-        self._remember(id(value), value)
         if elements:
             self._save_marked(elements, pickle.APPENDS)
         if items:
