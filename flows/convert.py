@@ -5,6 +5,7 @@ Prefect stores a flow's parameters. Give a secret in `source_options` or `destin
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from prefect import flow, unmapped
@@ -43,8 +44,8 @@ def _chain(job: Job) -> Result:
 
 @flow(name="shardflow-export", persist_result=False)
 def export(
-    source: str,
-    destination: str,
+    source: str | Path,
+    destination: str | Path,
     format: str = "safetensors",
     dtype: str | None = None,
     max_shard_size: int | str = defaults.MAX_SHARD_SIZE,
@@ -52,7 +53,7 @@ def export(
     trainable_only: bool = False,
     working_weights: bool = False,
     tag: str | None = None,
-    param_groups: str | None = None,
+    param_groups: str | Path | None = None,
     per_rank_state: tuple[str, ...] = (),
     workers: int = defaults.WORKERS,
     memory: int | str = defaults.MEMORY,
@@ -67,15 +68,15 @@ def export(
 
 @flow(name="shardflow-reshape", persist_result=False)
 def reshape(
-    source: str,
-    destination: str,
+    source: str | Path,
+    destination: str | Path,
     dp: int | None = None,
     tp: int | None = None,
     pp: int | None = None,
     zero_stage: int | None = None,
-    ds_config: str | None = None,
+    ds_config: str | Path | None = None,
     tag: str | None = None,
-    param_groups: str | None = None,
+    param_groups: str | Path | None = None,
     per_rank_state: tuple[str, ...] = (),
     workers: int = defaults.WORKERS,
     memory: int | str = defaults.MEMORY,

@@ -57,6 +57,12 @@ def test_every_prefix_of_the_optimizer_files(prefix, clean, tmp_path):
     assert reshaped(root, tmp_path) == clean
 
 
+def test_a_tag_folder_with_a_copy_of_latest_in_it(clean, tmp_path):
+    root, tag = cases.copy_of(CASE, tmp_path)
+    shutil.copy(root / "latest", tag)
+    assert reshaped(tag, tmp_path) == clean
+
+
 def test_stray_files_change_nothing(clean, tmp_path):
     root, tag = cases.copy_of(CASE, tmp_path)
     name = optimizer_file(tag, 0).name

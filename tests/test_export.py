@@ -217,3 +217,13 @@ def test_inspect_agrees_with_the_live_engine(case):
     assert info.trainable_parameters == sum(tensor.numel() for tensor in expected(case, "fp32").values()) + padding
     assert info.size_by_role["master"] == 4 * info.trainable_parameters
     assert list(info.optimizer_steps) == wanted.get("adam_steps", list(info.optimizer_steps))
+
+
+def test_frozen_weights_that_were_left_out_unnamed_are_warned_of(tmp_path):
+    root, tag = cases.copy_of("z2_bf16_dp2_frozen_buffers", tmp_path)
+    with edited(model_file(tag)) as saved:
+        for name in saved["frozen_param_shapes"]:
+            del saved["module"][name]
+        saved.update(frozen_param_shapes=None, frozen_param_fragments=None)
+    (warning,) = shardflow.export(root, tmp_path / "out").warnings
+    assert "exclude_frozen_parameters" in warning

@@ -33,6 +33,11 @@ def test_rank_r_takes_the_state_of_rank_r_modulo_the_source_s_count(dp, tmp_path
     assert any("(rng_state, sampler, stats.tokens[1], stats.best)" in note for note in result.notes)
 
 
+def test_a_client_s_own_optimizer_key_is_carried(tmp_path):
+    shardflow.reshape(with_client_state(tmp_path, lambda rank: {"optimizer": "adamw"}), tmp_path / "out", dp=2)
+    assert load(model_file(tmp_path / "out" / "global_step3", 1))["optimizer"] == "adamw"
+
+
 def test_a_single_model_file_takes_rank_0_s_state(tmp_path):
     result = shardflow.reshape(with_client_state(tmp_path, own_state), tmp_path / "out", zero_stage=2)
     found = load(model_file(tmp_path / "out" / "global_step3"))

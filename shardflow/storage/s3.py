@@ -1,6 +1,7 @@
 """S3 and compatible stores: s3fs's client, used directly for pinned reads and multipart uploads."""
 
 import asyncio
+import io
 import random
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -46,6 +47,32 @@ class _Refused(StorageError):
     def __init__(self, message: str, status: int = 0, code: str = "") -> None:
         super().__init__(message)
         self.status, self.code = status, code
+
+
+class _Body(io.RawIOBase):
+    """A part as a file. botocore takes no memoryview, and would keep a copy until the next garbage collection."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = bytes(self._data[self._position :][: None if size is None or size < 0 else size])
+        self._position += len(chunk)
+        return chunk
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def close(self) -> None:
+        self._data = memoryview(b"")
+        super().close()
 
 
 class S3Store(Store):
@@ -186,8 +213,12 @@ class S3Store(Store):
         return self._call_if_present("write", path, "list_parts", UploadId=upload, MaxParts=1) is not None
 
     def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> str:
-        reply = self._call("write", path, "upload_part", UploadId=upload, PartNumber=index + 1, Body=bytes(data))
-        return str(reply["ETag"])
+        async def send() -> Any:
+            fields = {"Key": self._key(path), "UploadId": upload, "PartNumber": index + 1}
+            with _Body(data) as body:
+                return await self._send("upload_part", Body=body, **fields)
+
+        return str(self._retried("write", path, send)["ETag"])
 
     def flush(self, path: str, upload: str) -> None:
         """A part is durable once it is acknowledged."""

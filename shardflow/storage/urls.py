@@ -66,7 +66,10 @@ def _open_s3(url: str, root: str, options: dict[str, Any]) -> Store:
         raise StorageError(f"{url} names no bucket. Write it as s3://bucket/folder.")
     refuse_credentials(str(options.get("endpoint_url", "")))
     client = {key: options.pop(key) for key in _S3_CLIENT_OPTIONS if key in options}
-    return S3Store(root, {**options, "client_kwargs": {**options.get("client_kwargs", {}), **client}})
+    try:
+        return S3Store(root, {**options, "client_kwargs": {**options.get("client_kwargs", {}), **client}})
+    except (TypeError, ValueError, KeyError) as error:
+        raise UsageError(f"The storage options for {url} are not valid for s3fs: {error}.") from None
 
 
 def _open_generic(url: str, scheme: str, options: dict[str, Any]) -> Store:

@@ -100,7 +100,8 @@ def read_bytes(validated: Validated, name: str, role: str | None) -> tuple[Buffe
     buffer = np.empty(math.prod(shape) * itemsize(tensor.dtype), np.uint8)
     layout = Layout(checkpoint.sources, [tensor])
     wanted = [Slice(0, 0, 0, math.prod(shape), tensor.dtype)] if buffer.size else []
-    spans = perform_reads(layout, plan_reads(layout, wanted, root, _BYTES_IN_FLIGHT), root, buffer, _BYTES_IN_FLIGHT)
+    reads = plan_reads(layout, wanted, root, _BYTES_IN_FLIGHT)
+    spans = perform_reads(layout, reads, root, buffer, np.empty(_BYTES_IN_FLIGHT, np.uint8))
     check_sources(checkpoint.sources, spans, root)
     return buffer, tensor.dtype, shape
 

@@ -76,20 +76,31 @@ def _moves(layout: Layout, slices: Iterable[Slice], limit: int) -> Iterator[Move
                 )
 
 
-def perform_reads(layout: Layout, reads: list[Read], store: Store, buffer: Buffer, allowance: int) -> list[Span]:
-    """Fill the buffer, holding at most `allowance` bytes besides. Returns the CRCs of what was read."""
+def perform_reads(layout: Layout, reads: list[Read], store: Store, buffer: Buffer, scratch: Buffer) -> list[Span]:
+    """Fill the buffer, and return the CRCs of what was read. `scratch` must hold the largest read.
+
+    Reads take turns at the scratch space, because allocating for each would leave freed memory with every thread.
+    """
+    largest = max((read.stop - read.start for read in reads), default=1)
+    threads = min(REQUESTS_AT_ONCE, len(scratch) // largest) if store.remote else 1
+    free = [scratch[index * largest :][:largest] for index in range(threads)]
 
     def perform(read: Read) -> list[Span]:
-        first = read.moves[0]
-        direct = len(read.moves) == 1 and first.grid is None and first.dtype == first.tensor.dtype
-        data = buffer[first.position :][: first.size] if direct else np.empty(read.stop - read.start, np.uint8)
-        store.read_into(layout.sources.files[read.file], read.start, data.data)
-        for move in () if direct else read.moves:
-            _place(move, data[move.offset - read.start :][: move.size], buffer)
-        return _spans(read, data)
+        first, file = read.moves[0], layout.sources.files[read.file]
+        if len(read.moves) == 1 and first.grid is None and first.dtype == first.tensor.dtype:
+            data = buffer[first.position :][: first.size]
+            store.read_into(file, read.start, data.data)
+            return _spans(read, data)
+        space = free.pop()
+        try:
+            data = space[: read.stop - read.start]
+            store.read_into(file, read.start, data.data)
+            for move in read.moves:
+                _place(move, data[move.offset - read.start :][: move.size], buffer)
+            return _spans(read, data)
+        finally:
+            free.append(space)
 
-    largest = max((read.stop - read.start for read in reads), default=1)
-    threads = min(REQUESTS_AT_ONCE, allowance // largest) if store.remote else 1
     return [span for spans in in_parallel(perform, reads, threads) for span in spans]
 
 

@@ -8,7 +8,7 @@ from shardflow.formats.deepspeed import discovery
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.group_settings import GivenGroups
-from shardflow.formats.deepspeed.reader import ReadOptions, read_checkpoint
+from shardflow.formats.deepspeed.reader import ReadOptions, expecting_deepspeed, read_checkpoint
 from shardflow.formats.deepspeed.target import ReshapeOptions
 from shardflow.formats.deepspeed.writer import lay_out_reshape
 from shardflow.formats.outline import Outline
@@ -23,7 +23,7 @@ from shardflow.transfer.plan import batches, make_plan, window_bytes
 from shardflow.transfer.reads import plan_reads
 from shardflow.transfer.result import Result, ResultFile
 from shardflow.transfer.run import Partitioned, Run, Ticket, worker_for
-from shardflow.transfer.worker import window_slices
+from shardflow.transfer.worker import scratch_bytes, window_slices
 
 logger = logging.getLogger("shardflow")
 
@@ -58,7 +58,8 @@ def validate(discovered: Discovered) -> Validated:
 def partition(job: Job, validated: Validated) -> Partitioned:
     """Lay out the target files and cut the job into work units. Nothing is written."""
     discovered, checkpoint = validated.discovered, validated.checkpoint
-    outline = _lay_out(job, checkpoint, discovered.root)
+    with expecting_deepspeed(checkpoint.url):
+        outline = _lay_out(job, checkpoint, discovered.root)
     outline.warnings[:0] = checkpoint.warnings
     destination = open_store(job.destination, job.destination_options)
     places.refuse_overlap(destination, outline, discovered.given, discovered.root, checkpoint.tag)
@@ -99,10 +100,10 @@ def preview(partitioned: Partitioned) -> Result:
             outline.warnings.append(f"A real run would stop: {refusal}")
             logger.warning(outline.warnings[-1])
     requests = size = 0
-    for parts in (parts for unit in plan.units for parts in batches(unit, window)):
-        allowance = max(window, *(part.size for part in parts))
-        for read in plan_reads(layout, window_slices(layout, parts), partitioned.root, allowance):
-            requests, size = requests + 1, size + read.stop - read.start
+    for unit in plan.units:
+        for parts in batches(unit, window):
+            reads = plan_reads(layout, window_slices(layout, parts), partitioned.root, scratch_bytes(unit, window))
+            requests, size = requests + len(reads), size + sum(read.stop - read.start for read in reads)
     files = []
     for file in layout.files:
         extents = (
@@ -110,8 +111,8 @@ def preview(partitioned: Partitioned) -> Result:
             for wanted in layout.slices_in(file, 0, file.size)
             for extent in layout.sources.locate(layout.tensors[wanted.tensor], wanted.start, wanted.stop, window)
         )
-        reads = tuple(layout.sources.files[index].path for index in sorted({extent.file for extent in extents}))
-        files.append(ResultFile(file.path, file.size, reads=reads))
+        paths = tuple(layout.sources.files[index].path for index in sorted({extent.file for extent in extents}))
+        files.append(ResultFile(file.path, file.size, reads=paths))
     return partitioned.result("planned", files, read_requests=requests, read_bytes=size)
 
 

@@ -29,6 +29,11 @@ def positions(window: Sequence[Part]) -> list[int]:
     return list(itertools.accumulate((part.size + -part.size % PART_ALIGNMENT for part in window), initial=0))
 
 
+def scratch_bytes(unit: Sequence[Part], window: int) -> int:
+    """The room for a unit's reads in flight. It reserves as much again for the parts that it assembles."""
+    return max(window, *(part.size for part in unit))
+
+
 def window_slices(layout: Layout, window: Sequence[Part]) -> Iterator[Slice]:
     """The window's tensor data, in order, with offsets into its buffer."""
     for part, position in zip(window, positions(window), strict=False):
@@ -66,21 +71,22 @@ class Worker:
         """Store a unit's parts, then its receipt. A closing unit needs what was `written` to its files."""
         parts = self._plan.units[unit]
         windows = list(batches(parts, self._window))
-        allowance = max(self._window, *(part.size for part in parts))
+        allowance = scratch_bytes(parts, self._window)
         receipt = Receipt(unit)
         with self._budget.reserve(2 * allowance):
-            buffer = np.empty(max(positions(window)[-1] for window in windows), np.uint8)
+            size = max(positions(window)[-1] for window in windows)
+            buffer, scratch = np.split(np.empty(size + allowance, np.uint8), [size])
             for window in windows:
                 if self._cancelled.is_set():
                     raise Cancelled("The run was stopped.")
-                receipt.read += self._assemble(window, buffer, allowance)
+                receipt.read += self._assemble(window, buffer, scratch)
                 self._store(window, buffer, receipt, written or {})
-            del buffer
+            del buffer, scratch
             for file in {part.file for part in parts}:
                 self._destination.flush(self._plan.layout.files[file].path, self._uploads[file])
             RunState(self._destination).save_receipt(receipt)
 
-    def _assemble(self, window: list[Part], buffer: Buffer, allowance: int) -> list[Span]:
+    def _assemble(self, window: list[Part], buffer: Buffer, scratch: Buffer) -> list[Span]:
         layout, places = self._plan.layout, positions(window)
         slices = list(window_slices(layout, window))
         filled = 0
@@ -91,8 +97,8 @@ class Worker:
         for part, position in zip(window, places, strict=False):
             for offset, data in layout.literals_in(layout.files[part.file], part.start, part.stop):
                 buffer[position + offset - part.start :][: len(data)] = np.frombuffer(data, np.uint8)
-        reads = plan_reads(layout, slices, self._source, allowance)
-        return perform_reads(layout, reads, self._source, buffer, allowance)
+        reads = plan_reads(layout, slices, self._source, len(scratch))
+        return perform_reads(layout, reads, self._source, buffer, scratch)
 
     def _store(self, window: list[Part], buffer: Buffer, receipt: Receipt, written: Mapping[int, list[Span]]) -> None:
         def store(placed: tuple[Part, int]) -> tuple[PartReceipt, list[Span]]:

@@ -106,7 +106,7 @@ class Model:
         masters = self.tensors["fp32"]
         whole = {name: tensor.bfloat16() for name, tensor in masters.items()} | self.frozen
         empty = {name: tensor.new_empty(0) for name, tensor in whole.items()}
-        listed = settings.stage > 1 and self.frozen
+        listed = settings.stage > 1
         for rank in range(settings.dp if settings.stage == 3 else 1):
             pieces = {
                 n: _cut(t, settings.dp)[rank].clone() if settings.stage == 3 else t for n, t in self.frozen.items()

@@ -34,9 +34,10 @@ def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
     listing = store.list_folder()
     if not listing.files and not listing.folders:
         raise _nothing_there(store)
-    if _holds_rank_files(listing) and LATEST not in listing.files and tag not in listing.folders:
+    named = tag or _read_latest(store, listing)
+    if _holds_rank_files(listing) and named not in listing.folders:
         return _from_tag_folder(store, listing, tag)
-    chosen = tag or _read_latest(store, listing) or _only_checkpoint(store, listing)
+    chosen = named or _only_checkpoint(store, listing)
     if not is_inside(chosen):
         raise CheckpointError(f"The tag {chosen!r} is not the name of a folder in {store.url()}.")
     inner = store.list_folder(chosen)

@@ -31,7 +31,9 @@ class ModelFiles:
         self._ties = state_of_rank(source.model_state.get("shared_params"), 0) or dict(source.aliases)
         if (source.stage == 3) != (target.stage == 3):
             self._state["module"] = self._convert_module()
-        self._state |= dict.fromkeys(("optimizer", "frozen_param_shapes", *MODEL_LAYOUT_KEYS), None)
+        self._state |= dict.fromkeys(("frozen_param_shapes", *MODEL_LAYOUT_KEYS), None)
+        if source.model_state.get("param_shapes") is None:  # Its state moves to the optimizer files.
+            self._state["optimizer"] = None
         self._state["param_shapes"] = param_shapes
         if target.stage >= 2 and source.has_all_frozen:
             shapes = ((name, Record(SIZE, (tensor.shape,))) for name, tensor in self._frozen.items())

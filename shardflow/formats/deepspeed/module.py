@@ -118,7 +118,12 @@ def read_module(
     ]
     _report_gaps(checkpoint, views, trained, stored | checkpoint.aliases.keys())
     left_out = checkpoint.stage >= 2 or checkpoint.missing or checkpoint.aliases.keys() - views.keys()
-    checkpoint.has_all_frozen = frozen_shapes is not None or bool(checkpoint.with_role(Role.FROZEN) and not left_out)
+    checkpoint.has_all_frozen = frozen_shapes is not None or not left_out
+    if not checkpoint.has_all_frozen and not checkpoint.missing and "frozen_param_shapes" in state:
+        checkpoint.warnings.append(
+            "The checkpoint was saved with exclude_frozen_parameters, and does not name what it left out. "
+            "The result lacks those frozen weights too: load them from the base model."
+        )
 
 
 def _frozen_from_fragments(

@@ -1,6 +1,7 @@
 """Reads a DeepSpeed checkpoint's headers into the model, and refuses what does not add up."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,15 +43,21 @@ class ReadOptions:
     param_groups: GivenGroups | None = None
 
 
-def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> DeepSpeedCheckpoint:
+@contextlib.contextmanager
+def expecting_deepspeed(url: str) -> Iterator[None]:
+    """A pickle can hold anything anywhere. This is the net below the checks that have their own messages."""
     try:
-        return _read(root, found, options)
+        yield
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        # A pickle can hold anything anywhere. This is the net below the checks that have their own messages.
         raise CheckpointError(
-            f"The rank files in {root.url(found.tag)} are not laid out as DeepSpeed 0.9.5 to 0.20.3 writes them "
+            f"The rank files in {url} are not laid out as DeepSpeed 0.9.5 to 0.20.3 writes them "
             f"({type(error).__name__}: {error}).\nThey are damaged, were edited, or come from another release."
         ) from error
+
+
+def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> DeepSpeedCheckpoint:
+    with expecting_deepspeed(root.url(found.tag)):
+        return _read(root, found, options)
 
 
 def _read(root: Store, found: Found, options: ReadOptions) -> DeepSpeedCheckpoint:

@@ -1,0 +1,1 @@
+"""Speed and memory, each measured beside a peer in one run. docs/benchmarks.md has the method."""
