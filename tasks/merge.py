@@ -4,7 +4,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from shardflow.transfer import stages
-from shardflow.transfer.run import Ticket
+from shardflow.transfer.tickets import Ticket
 
 
 @task(name="merge", task_run_name="merge unit {unit}", cache_policy=NO_CACHE, persist_result=False)

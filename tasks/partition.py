@@ -5,7 +5,7 @@ from prefect.cache_policies import NO_CACHE
 
 from shardflow.transfer import stages
 from shardflow.transfer.job import Job
-from shardflow.transfer.run import Partitioned
+from shardflow.transfer.partitioned import Partitioned
 
 
 @task(name="partition", cache_policy=NO_CACHE, persist_result=False)

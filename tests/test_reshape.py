@@ -188,6 +188,15 @@ def test_round_robin_order_is_seen_without_a_saved_config(case, tmp_path):
     assert shardflow.inspect(tmp_path / "a").param_groups == shardflow.inspect(root_of(case)).param_groups
 
 
+def test_a_config_changes_the_order_only_if_it_speaks_of_zero(tmp_path):
+    source, config = root_of("z2_bf16_dp3_roundrobin"), tmp_path / "ds.json"
+    config.write_text('{"train_batch_size": 12}')
+    kept = shardflow.reshape(source, tmp_path / "out", dp=2, ds_config=config, dry_run=True)
+    assert '"round_robin_gradients": true' in kept.notes[-1]
+    config.write_text('{"train_batch_size": 12, "zero_optimization": {"stage": 2}}')
+    assert "scrambled" in shardflow.reshape(source, tmp_path / "out", dp=2, ds_config=config, dry_run=True).warnings[0]
+
+
 def test_an_order_that_nothing_shows_is_asked_for(tmp_path):
     with pytest.raises(shardflow.CheckpointError, match=r"(?s)round_robin_gradients.*--ds-config"):
         shardflow.reshape(without_config("z3_fp32_dp2", tmp_path), tmp_path / "out", zero_stage=2)

@@ -19,10 +19,12 @@ from shardflow.storage.urls import open_store
 from shardflow.threads import in_parallel
 from shardflow.transfer import destination as places
 from shardflow.transfer.job import Job, Reshape, Source
+from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.plan import batches, make_plan, window_bytes
 from shardflow.transfer.reads import plan_reads
 from shardflow.transfer.result import Result, ResultFile
-from shardflow.transfer.run import Partitioned, Run, Ticket, worker_for
+from shardflow.transfer.run import Run
+from shardflow.transfer.tickets import Ticket, worker_for
 from shardflow.transfer.worker import scratch_bytes, window_slices
 
 logger = logging.getLogger("shardflow")

@@ -1,5 +1,6 @@
 """Decides the layout that the resuming job expects, or refuses when it cannot be known."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,6 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.geometry import round_robin
 from shardflow.formats.deepspeed.module import module_views
-from shardflow.text import some
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Target:
 
 
 def choose_target(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> Target:
-    job = options.ds_config
+    job = _completed(options.ds_config, source) if options.ds_config else None
     settings = job or source.config or Config({}, "")
     stage = _stage(source, options)
     if job and job.precision not in (None, source.precision):
@@ -70,6 +70,19 @@ def choose_target(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> Targe
         _order_muon_groups(source, target)
     _describe(source, target, job, flat)
     return target
+
+
+def _completed(job: Config, source: DeepSpeedCheckpoint) -> Config:
+    """A config that says nothing about ZeRO leaves the layout as it is."""
+    if job.get("zero_optimization") is not None:
+        return job
+    if source.config is None:
+        raise UsageError(
+            f"{job.origin} has no zero_optimization, and the checkpoint saved none. Give the whole config."
+        )
+    return job.updated(
+        {key: source.config.get(key) for key in ("zero_optimization", "data_types") if key not in job.values}
+    )
 
 
 def _stage(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> int:
@@ -137,9 +150,14 @@ def _describe(source: DeepSpeedCheckpoint, target: Target, job: Config | None, f
         }
     if target.stage == 3:
         layout["sub_group_size"] = target.sub_group_size
-    if target.partitioned and not job:
-        wanted = (f"{key} {str(value).lower()}" for key, value in layout.items())
-        target.notes.append(f"Resume with zero_optimization set to {some(wanted)}, or reshape with --ds-config.")
+    if target.partitioned:
+        other = "" if job else " For other settings, reshape with --ds-config."
+        target.notes.append(f"The resuming job's zero_optimization must have {json.dumps(layout)[1:-1]}.{other}")
+    if flat and source.round_robin and not target.round_robin:
+        target.warnings.append(
+            "The source used round_robin_gradients and --ds-config does not. "
+            "A job that still has it on would load this result scrambled, with no error."
+        )
     if target.bf16_optimizer and target.stage == 0:
         target.notes.append("DeepSpeed 0.20 loads this layout only as stage 1 with data_types.grad_accum_dtype fp32.")
     if source.elastic:
