@@ -77,12 +77,9 @@ def _completed(job: Config, source: DeepSpeedCheckpoint) -> Config:
     if job.get("zero_optimization") is not None:
         return job
     if source.config is None:
-        raise UsageError(
-            f"{job.origin} has no zero_optimization, and the checkpoint saved none. Give the whole config."
-        )
-    return job.updated(
-        {key: source.config.get(key) for key in ("zero_optimization", "data_types") if key not in job.values}
-    )
+        raise UsageError(f"{job.origin} has no zero_optimization, and the checkpoint saved none. Give a whole config.")
+    absent = (key for key in ("zero_optimization", "data_types") if key not in job.values)
+    return job.updated({key: source.config.get(key) for key in absent})
 
 
 def _stage(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> int:
