@@ -17,7 +17,7 @@ test: .venv/.oracle s3-server
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Every real checkpoint resumed in DeepSpeed at six sizes and stages, and files over 4 GiB. It needs a C++ compiler.
-test-slow: .venv/.oracle
+test-slow: .venv/.oracle s3-server .tools/paddle/.installed
 	$(BIN)/python -m pytest -m slow
 
 test-install: .venv/.package
@@ -46,6 +46,11 @@ bench: .venv/.oracle s3-server
 .venv/.oracle: .venv/.dev
 	$(INSTALL) setuptools wheel ninja
 	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
+	@touch $@
+
+.tools/paddle/.installed:
+	$(PYTHON) -m venv .tools/paddle
+	.tools/paddle/bin/python -m pip install --quiet paddlepaddle==3.3.1 setuptools
 	@touch $@
 
 s3-server: .venv/.dev

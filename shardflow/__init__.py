@@ -6,7 +6,7 @@ The names in `__all__`, and the flows in `shardflow.flows`, are the public API. 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardflow.errors import CheckpointError, DestinationError, ShardflowError, StorageError, UsageError
+from shardflow.errors import CheckpointError, DestinationError, PlacementError, ShardflowError, StorageError, UsageError
 from shardflow.version import VERSION
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointInfo",
     "DestinationError",
+    "PlacementError",
     "Result",
     "ResultFile",
     "ShardflowError",

@@ -24,10 +24,23 @@ def export(
     max_shard_size: int | str = defaults.MAX_SHARD_SIZE,
     with_optimizer: bool = False,
     trainable_only: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    rename: Sequence[str] = (),
+    hf: Location | None = None,
+    model_config: Location | None = None,
+    tokenizer: Location | None = None,
     working_weights: bool = False,
     tag: str | None = None,
     param_groups: Location | None = None,
     per_rank_state: Sequence[str] = (),
+    rules: Location | None = None,
+    tp_replicas: str | None = None,
+    source_model_prefix: str | None = None,
+    source_optimizer_prefix: str | None = None,
+    tie: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    buffers: Sequence[str] = (),
     workers: int = defaults.WORKERS,
     memory: int | str = defaults.MEMORY,
     dry_run: bool = False,
@@ -50,11 +63,24 @@ def reshape(
     dp: int | None = None,
     tp: int | None = None,
     pp: int | None = None,
+    ep: int | None = None,
     zero_stage: int | None = None,
+    stage_starts: str | Sequence[int] | None = None,
+    partition_method: str | None = None,
+    format: str | None = None,
     ds_config: Location | None = None,
+    model_prefix: str | None = None,
+    optimizer_prefix: str | None = None,
     tag: str | None = None,
     param_groups: Location | None = None,
     per_rank_state: Sequence[str] = (),
+    rules: Location | None = None,
+    tp_replicas: str | None = None,
+    source_model_prefix: str | None = None,
+    source_optimizer_prefix: str | None = None,
+    tie: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    buffers: Sequence[str] = (),
     workers: int = defaults.WORKERS,
     memory: int | str = defaults.MEMORY,
     dry_run: bool = False,
@@ -63,7 +89,7 @@ def reshape(
     destination_options: StorageOptions | None = None,
     prefect: bool | None = None,
 ) -> Result:
-    """Write a checkpoint for another number of ranks or ZeRO stage. What is not given stays as it is."""
+    """Write a checkpoint for another topology, ZeRO stage or format. What is not given stays as it is."""
     return _convert(reshape_job, **locals())
 
 
@@ -74,7 +100,8 @@ def _convert(make_job: Callable[..., Job], prefect: bool | None, **parameters: A
     from shardflow.flows.convert import run_flow
 
     plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in parameters.items()}
-    plain |= {"per_rank_state": list(job.source.per_rank_state)}
+    for key in plain.keys() & defaults.REPEATED:
+        plain[key] = [plain[key]] if isinstance(plain[key], str) else list(plain[key] or ())
     if plain.get("dtype"):
         plain["dtype"] = str(plain["dtype"])
     with as_references(job.source.options) as reading, as_references(job.destination_options) as writing:
@@ -88,6 +115,13 @@ def inspect(
     working_weights: bool = False,
     param_groups: Location | None = None,
     per_rank_state: Sequence[str] = (),
+    rules: Location | None = None,
+    tp_replicas: str | None = None,
+    source_model_prefix: str | None = None,
+    source_optimizer_prefix: str | None = None,
+    tie: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    buffers: Sequence[str] = (),
     source_options: StorageOptions | None = None,
 ) -> CheckpointInfo:
     """Describe a checkpoint from its headers."""
@@ -103,18 +137,18 @@ def read_tensor(
     working_weights: bool = False,
     param_groups: Location | None = None,
     per_rank_state: Sequence[str] = (),
+    rules: Location | None = None,
+    tp_replicas: str | None = None,
+    source_model_prefix: str | None = None,
+    source_optimizer_prefix: str | None = None,
+    tie: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    buffers: Sequence[str] = (),
     source_options: StorageOptions | None = None,
 ) -> "torch.Tensor":
     """Read one whole tensor: what an export would hold under `name`, or a `role` such as `exp_avg`."""
-    opened = _open(
-        source=source,
-        tag=tag,
-        working_weights=working_weights,
-        param_groups=param_groups,
-        per_rank_state=per_rank_state,
-        source_options=source_options,
-    )
-    data, dtype, shape = read_bytes(opened, name, role)
+    reading = {key: value for key, value in locals().items() if key not in ("name", "role")}
+    data, dtype, shape = read_bytes(_open(**reading), name, role)
     import torch
 
     kind = getattr(torch, dtype)

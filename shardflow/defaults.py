@@ -3,3 +3,6 @@
 WORKERS = 4
 MEMORY = "256MiB"
 MAX_SHARD_SIZE = "5GB"
+
+#: The options that may be given several times. By default they are empty.
+REPEATED = frozenset({"per_rank_state", "tie", "frozen", "buffers", "include", "exclude", "rename"})

@@ -17,5 +17,9 @@ class StorageError(ShardflowError):
     """A store failed or refused a request."""
 
 
+class PlacementError(ShardflowError):
+    """The cluster or the traffic is described wrongly, or the job does not fit the cluster."""
+
+
 class DestinationError(ShardflowError):
     """The destination holds something else, overlaps the source, or is in use by another run."""

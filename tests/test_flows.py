@@ -97,7 +97,7 @@ def test_the_demo_runs_on_the_embedded_server(cli, tmp_path):
 
 @pytest.mark.parametrize("verb", ["export", "reshape"])
 def test_function_flow_and_command_take_the_same_parameters(verb):
-    from shardflow.cli import main
+    from shardflow.cli import convert as commands
     from shardflow.flows import convert
 
     def defaults(function, *ignored):
@@ -107,4 +107,4 @@ def test_function_flow_and_command_take_the_same_parameters(verb):
 
     wanted = defaults(getattr(shardflow, verb), "prefect")
     assert defaults(getattr(convert, verb).fn) == wanted
-    assert defaults(getattr(main, verb), "prefect", "as_json") == wanted
+    assert defaults(getattr(commands, verb), "prefect", "as_json") == wanted

@@ -1,6 +1,7 @@
 """The destination: never the source, never half a result, and never another's files without --overwrite."""
 
 import errno
+import inspect
 import json
 import multiprocessing
 import os
@@ -193,12 +194,9 @@ def test_a_run_whose_lease_was_taken_publishes_nothing(tmp_path):
 
 
 def test_another_process_can_merge_from_the_ticket_alone(clean, tmp_path):
-    job = reshape_job(
-        **dict.fromkeys(("pp", "tp", "zero_stage", "ds_config", "destination_options", "dry_run", "overwrite")),
-        **SMALL_UNITS,
-        source=SOURCE,
-        destination=tmp_path,
-    )
+    arguments = inspect.signature(shardflow.reshape).bind(SOURCE, tmp_path, **SMALL_UNITS)
+    arguments.apply_defaults()
+    job = reshape_job(**{key: value for key, value in arguments.arguments.items() if key != "prefect"})
     with Run(stages.partition(job, stages.validate(stages.discover(job.source)))) as run:
         with pytest.raises(shardflow.DestinationError, match="has no receipt"):
             stages.write(run)

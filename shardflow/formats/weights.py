@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from shardflow.checkpoint.dtypes import CASTABLE
@@ -11,10 +10,12 @@ from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.model import Checkpoint, Role, SourceFile, Tensor
 from shardflow.checkpoint.values import as_json
 from shardflow.errors import CheckpointError
+from shardflow.formats.options import Export
 from shardflow.formats.outline import Outline
 from shardflow.formats.safetensors import Item, add_safetensors
 from shardflow.formats.side_files import MODEL_FILES
 from shardflow.formats.torch_archive.writer import NewStorage, add_archive, pickle_archive
+from shardflow.storage.base import Store
 from shardflow.text import counted, decode_text, some
 
 FILE_NAMES = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
@@ -27,22 +28,15 @@ _OWN_PATHS = (
 _OUTPUT_HEAD = re.compile(r"(.+\.)?(lm_head|embed_out)\.weight")
 
 
-@dataclass(frozen=True)
-class ExportOptions:
-    format: str
-    dtype: str | None
-    max_shard_size: int
-    with_optimizer: bool
-    trainable_only: bool
-
-
-def lay_out_export(checkpoint: Checkpoint, options: ExportOptions, read_file: Callable[[SourceFile], bytes]) -> Outline:
+def lay_out_export(checkpoint: Checkpoint, options: Export, root: Store, storage_options: Mapping[str, Any]) -> Outline:
     if options.with_optimizer:
         checkpoint.require_optimizer()
     tensors = _select(checkpoint, options.trainable_only)
     builder = LayoutBuilder(checkpoint.sources, checkpoint.tensors.values())
     outline = Outline(builder.layout, "", "", _OWN_PATHS, ("optimizer",))
-    config = _add_model_files(checkpoint, builder, options.dtype, read_file, outline.notes)
+    config = _add_model_files(
+        checkpoint, builder, options.dtype, lambda file: root.read(file, 0, file.size), outline.notes
+    )
 
     # Names that share their data stay together: torch files store it once.
     families: dict[str, list[Item]] = {}

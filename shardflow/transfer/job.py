@@ -1,14 +1,14 @@
 """A request, checked and put in one form before any work starts."""
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardflow.checkpoint.dtypes import SHORT_NAMES
-from shardflow.checkpoint.topology import Topology
-from shardflow.errors import CheckpointError, UsageError
-from shardflow.formats.weights import FILE_NAMES, ExportOptions
+from shardflow.errors import UsageError
+from shardflow.formats.options import EXPORT_FORMATS, REPLICA_CHOICES, RESHAPE_FORMATS, Export, Reading, Reshape
 from shardflow.storage.urls import refuse_credentials
 from shardflow.text import parse_size
 
@@ -21,43 +21,47 @@ class Source:
     """A checkpoint, and how to read it."""
 
     url: str
-    tag: str | None
-    param_groups: str | None
-    per_rank_state: tuple[str, ...]
-    working_weights: bool
+    reading: Reading
     options: StorageOptions = field(repr=False)
 
     @classmethod
     def of(
         cls,
         source: Location,
+        *,
         tag: str | None = None,
+        working_weights: bool = False,
         param_groups: Location | None = None,
         per_rank_state: Sequence[str] = (),
-        working_weights: bool = False,
+        rules: Location | None = None,
+        tp_replicas: str | None = None,
+        source_model_prefix: str | None = None,
+        source_optimizer_prefix: str | None = None,
+        tie: Sequence[str] = (),
+        frozen: Sequence[str] = (),
+        buffers: Sequence[str] = (),
         source_options: StorageOptions | None = None,
     ) -> "Source":
-        return cls(
-            url=_address(source, "The source"),
+        reading = Reading(
             tag=None if tag is None else str(tag).strip().rstrip("/"),
-            param_groups=None if param_groups is None else _address(param_groups, "--param-groups"),
-            per_rank_state=(per_rank_state,) if isinstance(per_rank_state, str) else tuple(per_rank_state),
             working_weights=working_weights,
-            options=dict(source_options or {}),
+            param_groups=_optional_address(param_groups, "--param-groups"),
+            per_rank_state=_several(per_rank_state),
+            rules=_optional_address(rules, "--rules"),
+            tp_replicas=None if tp_replicas is None else choice(tp_replicas, REPLICA_CHOICES, "--tp-replicas"),
+            source_model_prefix=source_model_prefix,
+            source_optimizer_prefix=source_optimizer_prefix,
+            tie=tuple((alias.strip(), name.strip()) for alias, name in _pairs(tie, "--tie", "ALIAS=NAME")),
+            frozen=_several(frozen),
+            buffers=_several(buffers),
         )
-
-
-@dataclass(frozen=True)
-class Reshape:
-    dp: int | None
-    zero_stage: int | None
-    ds_config: str | None
+        return cls(address(source, "The source"), reading, dict(source_options or {}))
 
 
 @dataclass(frozen=True)
 class Job:
     source: Source
-    target: ExportOptions | Reshape
+    target: Export | Reshape
     destination: str
     workers: int
     memory: int
@@ -77,41 +81,75 @@ def export_job(
     max_shard_size: int | str,
     with_optimizer: bool,
     trainable_only: bool,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    rename: Sequence[str],
+    hf: Location | None,
+    model_config: Location | None,
+    tokenizer: Location | None,
     **common: Any,
 ) -> Job:
     if with_optimizer and common["working_weights"]:
         raise UsageError("--working-weights reads no optimizer files, so it cannot go with --with-optimizer.")
     if dtype is not None:
         given = str(dtype).strip().lower().removeprefix("torch.")
-        dtype = given if given in SHORT_NAMES.values() else SHORT_NAMES[_choice(given, SHORT_NAMES, "--dtype")]
-    format, shard_size = (
-        _choice(format, FILE_NAMES, "--format"),
-        parse_size(max_shard_size, "--max-shard-size"),
+        dtype = given if given in SHORT_NAMES.values() else SHORT_NAMES[choice(given, SHORT_NAMES, "--dtype")]
+    renames = _pairs(rename, "--rename", "PATTERN=REPLACEMENT")
+    target = Export(
+        format=choice(format, EXPORT_FORMATS, "--format"),
+        dtype=dtype,
+        max_shard_size=parse_size(max_shard_size, "--max-shard-size"),
+        with_optimizer=with_optimizer,
+        trainable_only=trainable_only,
+        include=tuple(_pattern(pattern, "--include") for pattern in _several(include)),
+        exclude=tuple(_pattern(pattern, "--exclude") for pattern in _several(exclude)),
+        rename=tuple((_pattern(pattern, "--rename"), replacement) for pattern, replacement in renames),
+        hf=_optional_address(hf, "--hf"),
+        model_config=_optional_address(model_config, "--model-config"),
+        tokenizer=_optional_address(tokenizer, "--tokenizer"),
     )
-    return _job(ExportOptions(format, dtype, shard_size, with_optimizer, trainable_only), **common)
+    return _job(target, **common)
 
 
 def reshape_job(
     *,
+    format: str | None,
     pp: int | None,
     tp: int | None,
     dp: int | None,
+    ep: int | None,
     zero_stage: int | None,
     ds_config: Location | None,
+    stage_starts: str | Sequence[int] | None,
+    partition_method: str | None,
+    model_prefix: str | None,
+    optimizer_prefix: str | None,
     **common: Any,
 ) -> Job:
-    wanted = Topology(*(1 if size is None else size for size in (pp, tp, dp)))
     if zero_stage is not None and (type(zero_stage) is not int or zero_stage not in (1, 2, 3)):
         raise UsageError(f"--zero-stage must be 1, 2 or 3, not {zero_stage!r}.")
-    if wanted.pp > 1 or wanted.tp > 1:
-        raise CheckpointError(
-            "Writing pipeline or tensor parallel checkpoints is not supported yet. Only --dp can change."
-        )
-    return _job(Reshape(dp, zero_stage, None if ds_config is None else _address(ds_config, "--ds-config")), **common)
+    if stage_starts is not None and partition_method is not None:
+        raise UsageError("--stage-starts and --partition-method both choose the stage boundaries. Give one of them.")
+    for option, size in (("--pp", pp), ("--tp", tp), ("--dp", dp), ("--ep", ep)):
+        positive(1 if size is None else size, option)
+    target = Reshape(
+        format=None if format is None else choice(format, RESHAPE_FORMATS, "--format"),
+        pp=pp,
+        tp=tp,
+        dp=dp,
+        ep=ep,
+        zero_stage=zero_stage,
+        ds_config=_optional_address(ds_config, "--ds-config"),
+        stage_starts=None if stage_starts is None else _numbers(stage_starts, "--stage-starts"),
+        partition_method=None if partition_method is None else str(partition_method).strip(),
+        model_prefix=model_prefix,
+        optimizer_prefix=optimizer_prefix,
+    )
+    return _job(target, **common)
 
 
 def _job(
-    target: ExportOptions | Reshape,
+    target: Export | Reshape,
     *,
     destination: Location,
     workers: int,
@@ -121,20 +159,25 @@ def _job(
     destination_options: StorageOptions | None,
     **source: Any,
 ) -> Job:
-    if type(workers) is not int or workers < 1:
-        raise UsageError(f"--workers must be a whole number of at least 1, not {workers!r}.")
-    url, budget = _address(destination, "The destination"), parse_size(memory, "--memory")
-    return Job(Source.of(**source), target, url, workers, budget, dry_run, overwrite, dict(destination_options or {}))
+    url, budget = address(destination, "The destination"), parse_size(memory, "--memory")
+    options = dict(destination_options or {})
+    return Job(Source.of(**source), target, url, positive(workers, "--workers"), budget, dry_run, overwrite, options)
 
 
-def _choice(value: str, allowed: Collection[str], option: str) -> str:
+def positive(number: int, option: str) -> int:
+    if type(number) is not int or number < 1:
+        raise UsageError(f"{option} must be a whole number of at least 1, not {number!r}.")
+    return number
+
+
+def choice(value: str, allowed: Collection[str], option: str) -> str:
     chosen = str(value).strip().lower()
     if chosen not in allowed:
         raise UsageError(f"{option} must be one of {', '.join(allowed)}, not {value!r}.")
     return chosen
 
 
-def _address(location: Location, what: str) -> str:
+def address(location: Location, what: str) -> str:
     """Spaces around an address come from copying it, unless a folder really has that name."""
     url = os.fspath(location)
     url = url if os.path.lexists(url) else url.strip()
@@ -142,3 +185,34 @@ def _address(location: Location, what: str) -> str:
         raise UsageError(f"{what} must be a path or a URL, not {url!r}.")
     refuse_credentials(url)
     return url
+
+
+def _optional_address(location: Location | None, what: str) -> str | None:
+    return None if location is None else address(location, what)
+
+
+def _several(values: Sequence[str] | None) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values or ())
+
+
+def _pairs(values: Sequence[str], option: str, form: str) -> list[tuple[str, str]]:
+    """Split at the last `=`, since a pattern may hold one, as in `(?=...)`."""
+    pairs = [value.rpartition("=") for value in _several(values)]
+    if wrong := ["".join(pair) for pair in pairs if not pair[0]]:
+        raise UsageError(f"{option} takes {form}, not {wrong[0]!r}.")
+    return [(left, right) for left, _, right in pairs]
+
+
+def _pattern(pattern: str, option: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise UsageError(f"{option} takes a regular expression, and {pattern!r} is not one: {error}.") from None
+    return pattern
+
+
+def _numbers(values: str | Sequence[int], option: str) -> tuple[int, ...]:
+    listed = values if isinstance(values, list | tuple) else re.split(r"[,\s]+", str(values).strip(" ,[]()"))
+    if not listed or not all(re.fullmatch("[0-9]{1,9}", str(value)) for value in listed):
+        raise UsageError(f"{option} takes whole numbers such as 0,4,8, not {values!r}.")
+    return tuple(map(int, listed))

@@ -86,14 +86,13 @@ class Publisher:
             for index, file in enumerate(plan.layout.files)
         ]
         versions = [SourceVersion(file.path, file.size, file.version) for file in plan.layout.sources.files]
-        reading = {key: getattr(job.source, key) for key in ("param_groups", "per_rank_state", "working_weights")}
         return Manifest(
             format_version=MANIFEST_VERSION,
             shardflow_version=VERSION,
             verb=job.verb,
             fingerprint=plan.fingerprint,
             source=ManifestSource(plan.source, self._partitioned.tag, versions, checks),
-            options=dataclasses.asdict(job.target) | reading,
+            options=dataclasses.asdict(job.target) | dataclasses.asdict(job.source.reading),
             folder=outline.folder,
             files=files,
             notes=outline.notes,

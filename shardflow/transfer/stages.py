@@ -4,21 +4,13 @@ import logging
 import time
 
 from shardflow.errors import DestinationError
-from shardflow.formats.deepspeed import discovery
+from shardflow.formats import registry
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
-from shardflow.formats.deepspeed.config import Config
-from shardflow.formats.deepspeed.group_settings import GivenGroups
-from shardflow.formats.deepspeed.reader import ReadOptions, expecting_deepspeed, read_checkpoint
-from shardflow.formats.deepspeed.target import ReshapeOptions
-from shardflow.formats.deepspeed.writer import lay_out_reshape
-from shardflow.formats.outline import Outline
-from shardflow.formats.settings_files import read_settings
-from shardflow.formats.weights import lay_out_export
 from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
 from shardflow.threads import in_parallel
 from shardflow.transfer import destination as places
-from shardflow.transfer.job import Job, Reshape, Source
+from shardflow.transfer.job import Job, Source
 from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.plan import batches, make_plan, window_bytes
 from shardflow.transfer.reads import plan_reads
@@ -33,7 +25,7 @@ logger = logging.getLogger("shardflow")
 class Discovered:
     """Like the other stages' outcomes a plain class, which Prefect passes on without walking it."""
 
-    def __init__(self, source: Source, given: Store, root: Store, found: discovery.Found, started: float) -> None:
+    def __init__(self, source: Source, given: Store, root: Store, found: registry.Found, started: float) -> None:
         self.source, self.given, self.root, self.found, self.started = source, given, root, found, started
 
 
@@ -45,23 +37,19 @@ class Validated:
 def discover(source: Source) -> Discovered:
     """Find the checkpoint and its files, from listings."""
     started, given = time.monotonic(), open_store(source.url, source.options)
-    return Discovered(source, given, *discovery.discover(given, source.tag), started)
+    return Discovered(source, given, *registry.discover(given, source.reading.tag), started)
 
 
 def validate(discovered: Discovered) -> Validated:
     """Read every header, and check that the files are one whole save."""
-    source, groups = discovered.source, None
-    if source.param_groups:
-        groups = GivenGroups.parse(read_settings(source.param_groups, "--param-groups", source.options))
-    options = ReadOptions(source.working_weights, source.per_rank_state, groups)
-    return Validated(discovered, read_checkpoint(discovered.root, discovered.found, options))
+    source = discovered.source
+    return Validated(discovered, registry.read(discovered.root, discovered.found, source.reading, source.options))
 
 
 def partition(job: Job, validated: Validated) -> Partitioned:
     """Lay out the target files and cut the job into work units. Nothing is written."""
     discovered, checkpoint = validated.discovered, validated.checkpoint
-    with expecting_deepspeed(checkpoint.url):
-        outline = _lay_out(job, checkpoint, discovered.root)
+    outline = registry.lay_out(checkpoint, job.target, job.source.reading, discovered.root, job.source.options)
     outline.warnings[:0] = checkpoint.warnings
     destination = open_store(job.destination, job.destination_options)
     places.refuse_overlap(destination, outline, discovered.given, discovered.root, checkpoint.tag)
@@ -69,16 +57,6 @@ def partition(job: Job, validated: Validated) -> Partitioned:
     for warning in outline.warnings:
         logger.warning(warning)
     return Partitioned(job, discovered.root, checkpoint.tag, destination, outline, plan, discovered.started)
-
-
-def _lay_out(job: Job, checkpoint: DeepSpeedCheckpoint, root: Store) -> Outline:
-    target = job.target
-    if not isinstance(target, Reshape):
-        return lay_out_export(checkpoint, target, lambda file: root.read(file, 0, file.size))
-    config = None
-    if target.ds_config:
-        config = Config.from_user(read_settings(target.ds_config, "--ds-config", job.source.options), target.ds_config)
-    return lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
 
 
 def merge(ticket: Ticket, unit: int) -> None:
