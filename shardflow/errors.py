@@ -4,6 +4,9 @@
 class ShardflowError(Exception):
     """An expected failure. The command line prints its message and no traceback."""
 
+    #: What the verb would have returned, where it got to its end and found faults.
+    report: object = None
+
 
 class UsageError(ShardflowError):
     """An option, or a file of settings, is wrong."""
@@ -11,6 +14,10 @@ class UsageError(ShardflowError):
 
 class CheckpointError(ShardflowError):
     """The source is missing, damaged or ambiguous, or its layout is not supported."""
+
+
+class UnsupportedError(CheckpointError):
+    """Nothing shows the source to be damaged, but it cannot be read, or not without another option."""
 
 
 class StorageError(ShardflowError):
