@@ -11,6 +11,12 @@ _TYPES = {"float64": np.float64, "float32": np.float32, "float16": np.float16, "
 _INFINITY = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
 
 
+def values_of(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Raw bits as numbers of a castable type, in the same memory."""
+    values: NDArray[Any] = bits.view(_TYPES[dtype])
+    return values
+
+
 def cast_into(source: NDArray[Any], source_dtype: str, target: NDArray[Any], target_dtype: str) -> float | None:
     """Both arrays hold raw bits. Returns a finite value that became infinite, if there is one."""
     values = source.view(_TYPES[source_dtype])

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.pieces import Extent, Pieces, Striped, Stripes, striped_extents, whole_extents
+from shardflow.checkpoint.extents import Extent, Locator
+from shardflow.checkpoint.pieces import Pieces, Stripes
 from shardflow.checkpoint.topology import Topology
 from shardflow.errors import CheckpointError
 
@@ -76,11 +78,21 @@ class Sources(msgspec.Struct):
         return len(self.stripes) - 1
 
     def locate(self, tensor: Tensor, start: int, stop: int, max_span: int) -> Iterator[Extent]:
-        """Where the elements `start:stop` of the flattened tensor are stored."""
-        pieces, size = tensor.pieces, itemsize(tensor.dtype)
-        if isinstance(pieces, Striped):
-            return striped_extents(pieces, self.stripes[pieces.stripes], size, start, stop)
-        return whole_extents(pieces, tensor.shape, size, start, stop, max_span)
+        """Where the elements `start:stop` of the flattened tensor come from. No grid spans more than `max_span`."""
+        return Locator(self.stripes, itemsize(tensor.dtype), max_span).locate(tensor.pieces, tensor.shape, start, stop)
+
+    def files_of(self, tensor: Tensor, start: int, stop: int) -> set[int]:
+        """The files that those elements are read or computed from."""
+        files = set()
+        for extent in self.locate(tensor, start, stop, sys.maxsize):
+            if extent.computed is None:
+                files.add(extent.file)
+                continue
+            first = extent.offset // itemsize(tensor.dtype)
+            for term in extent.computed.terms:
+                stored = msgspec.structs.replace(tensor, shape=extent.computed.shape, pieces=term)
+                files |= self.files_of(stored, first, first + extent.length)
+        return files
 
 
 @dataclass

@@ -65,9 +65,17 @@ def make_plan(source: str, layout: Layout, destination: Store, memory: int, work
             closing.append(parts.pop())
         independent += parts
 
-    def place_in_source(part: Part) -> tuple[int, int]:
+    # The shards of one tensor keep its name. At the same fraction, shards of its columns want the same rows.
+    order: dict[tuple[str, str], int] = {}
+    for index, tensor in enumerate(layout.tensors):
+        order.setdefault((tensor.kind, tensor.name), index)
+
+    def place_in_source(part: Part) -> tuple[int, float]:
         first = next(layout.slices_in(layout.files[part.file], part.start, part.stop), None)
-        return (first.tensor, first.start) if first else (-1, 0)
+        if first is None:
+            return -1, 0
+        tensor = layout.tensors[first.tensor]
+        return order[tensor.kind, tensor.name], first.start / tensor.numel
 
     # In this order, a window's parts want neighbouring source bytes, whichever files they belong to.
     total = sum(file.size for file in layout.files)

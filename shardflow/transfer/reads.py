@@ -1,25 +1,31 @@
 """Turns wanted slices of tensors into few ranged reads, and carries them out into a buffer."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from shardflow.checkpoint.casting import cast_into
+from shardflow.checkpoint.casting import cast_into, values_of
 from shardflow.checkpoint.dtypes import itemsize
+from shardflow.checkpoint.extents import NO_FILE, Grid
 from shardflow.checkpoint.layout import Layout, Slice
-from shardflow.checkpoint.model import Tensor
-from shardflow.checkpoint.pieces import Grid
+from shardflow.checkpoint.model import Sources, Tensor
+from shardflow.checkpoint.pieces import Computed
 from shardflow.errors import CheckpointError
 from shardflow.storage.base import Store
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.checksums import Span
 
 Buffer = NDArray[np.uint8]
+
+#: Sums are made this many elements at a time, so that their working space is too small to budget.
+_COMPUTED_AT_ONCE = 1 << 16
 
 
 class Move(NamedTuple):
@@ -32,9 +38,12 @@ class Move(NamedTuple):
     tensor: Tensor
     dtype: str
     grid: Grid | None
+    computed: Computed | None = None
 
 
 class Read(NamedTuple):
+    """One request. The moves that are computed are gathered in one with no bytes, whose file is `NO_FILE`."""
+
     file: int
     start: int
     stop: int
@@ -45,7 +54,9 @@ def plan_reads(layout: Layout, slices: Iterable[Slice], store: Store, limit: int
     """A slice's offset is its position in the buffer. No read is larger than `limit` bytes."""
     limit = min(limit, store.max_read_bytes)
     reads: list[Read] = []
-    for move in sorted(_moves(layout, slices, limit), key=lambda move: move[:2]):
+    moves = sorted(_moves(layout, slices, limit), key=lambda move: move[:2])
+    computed = [move for move in moves if move.file == NO_FILE]
+    for move in moves[len(computed) :]:
         last, stop = reads[-1] if reads else None, move.offset + move.size
         near = last and last.file == move.file and move.offset - last.stop <= store.request_cost_bytes
         if last and near and stop - last.start <= limit:
@@ -53,7 +64,7 @@ def plan_reads(layout: Layout, slices: Iterable[Slice], store: Store, limit: int
             reads[-1] = Read(last.file, last.start, max(stop, last.stop), last.moves)
         else:
             reads.append(Read(move.file, move.offset, stop, [move]))
-    return reads
+    return [*reads, Read(NO_FILE, 0, 0, computed)] if computed else reads
 
 
 def _moves(layout: Layout, slices: Iterable[Slice], limit: int) -> Iterator[Move]:
@@ -73,6 +84,7 @@ def _moves(layout: Layout, slices: Iterable[Slice], limit: int) -> Iterator[Move
                     tensor,
                     wanted.dtype,
                     extent.grid,
+                    extent.computed,
                 )
 
 
@@ -81,6 +93,8 @@ def perform_reads(layout: Layout, reads: list[Read], store: Store, buffer: Buffe
 
     Reads take turns at the scratch space, because allocating for each would leave freed memory with every thread.
     """
+    computed = [move for read in reads if read.file == NO_FILE for move in read.moves]
+    reads = [read for read in reads if read.file != NO_FILE]
     largest = max((read.stop - read.start for read in reads), default=1)
     threads = min(REQUESTS_AT_ONCE, len(scratch) // largest) if store.remote else 1
     free = [scratch[index * largest :][:largest] for index in range(threads)]
@@ -101,7 +115,41 @@ def perform_reads(layout: Layout, reads: list[Read], store: Store, buffer: Buffe
         finally:
             free.append(space)
 
-    return [span for spans in in_parallel(perform, reads, threads) for span in spans]
+    spans = [span for spans in in_parallel(perform, reads, threads) for span in spans]
+    for move in computed:
+        spans += _compute(layout.sources, move, store, buffer, scratch)
+    return spans
+
+
+def read_elements(sources: Sources, tensor: Tensor, start: int, stop: int, store: Store) -> tuple[Buffer, list[Span]]:
+    """The bytes of a tensor's elements `start:stop`, and the CRCs of what was read. It takes twice their size."""
+    layout = Layout(sources, [tensor])
+    buffer, scratch = np.empty((2, (stop - start) * itemsize(tensor.dtype)), np.uint8)
+    reads = plan_reads(layout, [Slice(0, 0, start, stop, tensor.dtype)], store, len(scratch))
+    return buffer, perform_reads(layout, reads, store, buffer, scratch)
+
+
+def _compute(sources: Sources, move: Move, store: Store, buffer: Buffer, scratch: Buffer) -> list[Span]:
+    """Sums are made in float64 and in the terms' order, so they do not depend on the plan."""
+    assert move.computed is not None
+    if not move.computed.terms:
+        shape, _, strides = move.grid or ((move.size // itemsize(move.tensor.dtype),), (), (1,))
+        target = _strided(buffer[move.position :], move.dtype, shape, strides)
+        target[...] = np.zeros((), target.dtype)
+        return []
+    dtype, size, spans = move.tensor.dtype, itemsize(move.tensor.dtype), []
+    terms = [msgspec.structs.replace(move.tensor, shape=move.computed.shape, pieces=t) for t in move.computed.terms]
+    data, first = scratch[: move.size], move.offset // size
+    results = values_of(data, dtype)
+    for at in range(0, len(results), _COMPUTED_AT_ONCE):
+        total = np.full(min(_COMPUTED_AT_ONCE, len(results) - at), -0.0)  # Adding to +0 would lose a zero's sign.
+        for term in terms:
+            bits, read = read_elements(sources, term, first + at, first + at + len(total), store)
+            total += values_of(bits, dtype).astype(np.float64)
+            spans += read
+        results[at : at + len(total)] = total / move.computed.divisor
+    _place(move, data, buffer)
+    return spans
 
 
 def _spans(read: Read, data: Buffer) -> list[Span]:
@@ -111,35 +159,39 @@ def _spans(read: Read, data: Buffer) -> list[Span]:
         edges[move.offset] += 1
         edges[move.offset + move.size] -= 1
     cuts = sorted(offset for offset, change in edges.items() if change)
+    if any(move.grid and math.prod(move.grid.shape) * itemsize(move.tensor.dtype) < move.size for move in read.moves):
+        cuts = sorted({*cuts, *_round_offsets(read.start, read.stop)})
     return [
         Span(read.file, start, stop, zlib_ng.crc32(data[start - read.start : stop - read.start].data))
         for start, stop in itertools.pairwise(cuts)
     ]
 
 
+def _round_offsets(start: int, stop: int) -> Iterator[int]:
+    """The first and last multiple of each power of two in a range.
+
+    Reads of different columns overlap and have no edge in common. But any two ranges that overlap both have the
+    roundest offset of their overlap among these, so their CRCs still form a chain.
+    """
+    for bits in range((stop - start).bit_length() + 1):
+        for offset in (-(-start >> bits) << bits, stop >> bits << bits):
+            if start <= offset <= stop:
+                yield offset
+
+
 def _place(move: Move, data: Buffer, buffer: Buffer) -> None:
-    if move.grid is None:
-        converted = buffer[move.position :][: move.size // itemsize(move.tensor.dtype) * itemsize(move.dtype)]
-        _convert(move, data, converted)
-        return
-    shape, source_strides, target_strides = move.grid
-    gathered = np.ascontiguousarray(_strided(data, move.tensor.dtype, shape, source_strides))
-    converted = np.empty(gathered.size * itemsize(move.dtype), np.uint8)
-    _convert(move, gathered.reshape(-1).view(np.uint8), converted)
-    target = _strided(buffer[move.position :], move.dtype, shape, target_strides)
-    target[...] = converted.view(target.dtype).reshape(shape)
+    old, new = move.tensor.dtype, move.dtype
+    shape, source_strides, target_strides = move.grid or ((move.size // itemsize(old),), (1,), (1,))
+    source = _strided(data, old, shape, source_strides)
+    target = _strided(buffer[move.position :], new, shape, target_strides)
+    if old == new:
+        target[...] = source
+    elif (value := cast_into(source, old, target, new)) is not None:
+        raise CheckpointError(
+            f"{move.tensor.name} holds {value:g}, which would become infinite in {new}. Choose a type with more range."
+        )
 
 
 def _strided(data: Buffer, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[Any]:
     size = itemsize(dtype)
     return np.ndarray(shape, f"u{size}" if size <= 8 else f"V{size}", data.data, 0, [step * size for step in strides])
-
-
-def _convert(move: Move, source: Buffer, target: Buffer) -> None:
-    old, new = move.tensor.dtype, move.dtype
-    if old == new:
-        target[:] = source
-    elif (value := cast_into(source.view(f"u{itemsize(old)}"), old, target.view(f"u{itemsize(new)}"), new)) is not None:
-        raise CheckpointError(
-            f"{move.tensor.name} holds {value:g}, which would become infinite in {new}. Choose a type with more range."
-        )

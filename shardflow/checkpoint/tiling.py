@@ -1,0 +1,175 @@
+"""Tensors made of boxes of other tensors. Nothing is read: each function only describes its result.
+
+A result keeps the name, role and state of its first input. `msgspec.structs.replace` gives it others.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from shardflow.checkpoint.dtypes import CASTABLE
+from shardflow.checkpoint.model import Tensor
+from shardflow.checkpoint.pieces import Computed, Pieces, Tile, Tiled, Whole
+from shardflow.errors import CheckpointError
+
+Shape = tuple[int, ...]
+
+
+def assemble(shape: Sequence[int], placed: Sequence[tuple[Sequence[int], Tensor]]) -> Tensor:
+    """A tensor of `shape` from tensors that each lie at a corner. They must fill it exactly; some may be empty."""
+    shape, first = tuple(shape), _alike([tensor for _, tensor in placed])
+    tiles = []
+    for corner, tensor in placed:
+        fits = len(corner) == len(tensor.shape) == len(shape) and all(
+            0 <= start <= whole - size for start, size, whole in zip(corner, tensor.shape, shape, strict=True)
+        )
+        if tensor.numel and not fits:
+            raise CheckpointError(
+                f"{first.name} has shape {list(shape)}, so a piece of shape {list(tensor.shape)} "
+                f"does not fit at {list(corner)}."
+            )
+        tiles += [replace(tile, corner=_sum(tile.corner, corner)) for tile in _tiles(tensor)]
+    result = _from_tiles(first, shape, tiles)
+    covered = sum(math.prod(tile.sizes) for tile in tiles)
+    if covered != result.numel:
+        raise CheckpointError(
+            f"{first.name} has {result.numel:,} elements in shape {list(shape)}, but its pieces hold {covered:,}."
+        )
+    if len(placed) > 1 and len(tiles) > 1:
+        _refuse_overlap(first.name, tiles)
+    return result
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    first = _alike(tensors)
+    _check_axis(first, axis)
+    for tensor in tensors:
+        if len(tensor.shape) != len(first.shape) or _with(tensor.shape, axis, 0) != _with(first.shape, axis, 0):
+            raise CheckpointError(
+                f"{first.name} has pieces of shapes {list(first.shape)} and {list(tensor.shape)}, "
+                f"which cannot be joined on axis {axis}."
+            )
+    *starts, total = itertools.accumulate((tensor.shape[axis] for tensor in tensors), initial=0)
+    tiles = [
+        replace(tile, corner=_with(tile.corner, axis, tile.corner[axis] + start))
+        for start, tensor in zip(starts, tensors, strict=True)
+        for tile in _tiles(tensor)
+    ]
+    return _from_tiles(first, _with(first.shape, axis, total), tiles)
+
+
+def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """The indices `start:stop` along one axis."""
+    _check_axis(tensor, axis)
+    if not 0 <= start <= stop <= tensor.shape[axis]:
+        raise CheckpointError(f"{tensor.name} has shape {list(tensor.shape)}, so axis {axis} has no {start}:{stop}.")
+    if stop - start == tensor.shape[axis]:
+        return tensor
+    tiles = []
+    for tile in _tiles(tensor):
+        low, high = max(start, tile.corner[axis]), min(stop, tile.corner[axis] + tile.sizes[axis])
+        if low < high:
+            corner, sizes = _with(tile.corner, axis, low - start), _with(tile.sizes, axis, high - low)
+            origin = _with(tile.origin, axis, tile.origin[axis] + low - tile.corner[axis])
+            tiles.append(replace(tile, corner=corner, sizes=sizes, origin=origin))
+    return _from_tiles(tensor, _with(tensor.shape, axis, stop - start), tiles)
+
+
+def pad(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """With zeros at the end of an axis, up to `size`."""
+    _check_axis(tensor, axis)
+    if size < tensor.shape[axis]:
+        raise CheckpointError(f"{tensor.name} has shape {list(tensor.shape)}, so axis {axis} is longer than {size}.")
+    return concatenate([tensor, zeros_like(tensor, _with(tensor.shape, axis, size - tensor.shape[axis]))], axis)
+
+
+def zeros_like(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    return replace(tensor, shape=tensor.shape if shape is None else tuple(shape), pieces=Computed())
+
+
+def view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same elements, in row-major order, under another shape."""
+    if math.prod(shape) != tensor.numel or min(shape, default=0) < 0:
+        raise CheckpointError(f"{tensor.name} has shape {list(tensor.shape)}, and cannot be seen as {list(shape)}.")
+    pieces = tensor.pieces
+    if isinstance(pieces, Whole) and pieces.strides is not None and tuple(shape) != tensor.shape:
+        # Strides belong to the old shape, which a tile remembers.
+        pieces = _tiled(tensor.shape, _tiles(tensor)) if tensor.numel > 1 else Whole(pieces.file, pieces.offset)
+    return replace(tensor, shape=tuple(shape), pieces=pieces)
+
+
+def total(tensors: Sequence[Tensor], divisor: int = 1) -> Tensor:
+    """The sum, divided by `divisor`. It is computed in float64 and rounded, so unlike the rest it is not exact."""
+    first = _alike(tensors)
+    if len(tensors) == divisor == 1:
+        return first
+    if first.dtype not in CASTABLE:
+        raise CheckpointError(f"{first.name} is {first.dtype}, which cannot be summed or averaged.")
+    if other := next((tensor for tensor in tensors if tensor.shape != first.shape), None):
+        raise CheckpointError(
+            f"{first.name} has pieces of shapes {list(first.shape)} and {list(other.shape)}, which cannot be added."
+        )
+    return replace(first, pieces=Computed(first.shape, tuple(tensor.pieces for tensor in tensors), divisor))
+
+
+def _alike(tensors: Sequence[Tensor]) -> Tensor:
+    first = tensors[0]
+    if other := next((tensor for tensor in tensors if tensor.dtype != first.dtype), None):
+        raise CheckpointError(f"{first.name} has pieces of both {first.dtype} and {other.dtype}.")
+    return first
+
+
+def _check_axis(tensor: Tensor, axis: int) -> None:
+    if not 0 <= axis < len(tensor.shape):
+        raise CheckpointError(f"{tensor.name} has shape {list(tensor.shape)}, so it has no axis {axis}.")
+
+
+def _tiles(tensor: Tensor) -> Sequence[Tile]:
+    """Taking a tiled tensor's own tiles keeps results flat, however often they are cut and joined."""
+    if not tensor.numel:
+        return ()
+    if isinstance(tensor.pieces, Tiled) and tensor.pieces.shape == tensor.shape:
+        return tensor.pieces.tiles
+    zero = (0,) * len(tensor.shape)
+    return [Tile(zero, tensor.shape, tensor.pieces, tensor.shape, zero)]
+
+
+def _from_tiles(like: Tensor, shape: Shape, tiles: Sequence[Tile]) -> Tensor:
+    pieces: Pieces
+    if not tiles:
+        pieces = Computed()
+    elif not shape or (len(tiles) == 1 and tiles[0].shape == shape):
+        pieces = tiles[0].pieces
+    else:
+        pieces = _tiled(shape, tiles)
+    return replace(like, shape=shape, pieces=pieces)
+
+
+def _tiled(shape: Shape, tiles: Sequence[Tile]) -> Tiled:
+    axis = max(range(len(shape)), key=lambda axis: len({tile.corner[axis] for tile in tiles}))
+    ordered = tuple(sorted(tiles, key=lambda tile: (tile.corner[axis], tile.corner)))
+    return Tiled(shape, ordered, axis, max(tile.sizes[axis] for tile in tiles))
+
+
+def _refuse_overlap(name: str, tiles: Sequence[Tile]) -> None:
+    tiled = _tiled(tiles[0].sizes, tiles)
+    axis, reaching = tiled.axis, list[Tile]()
+    for tile in tiled.tiles:
+        reaching = [other for other in reaching if other.corner[axis] + other.sizes[axis] > tile.corner[axis]]
+        for other in reaching:
+            edges = zip(tile.corner, tile.sizes, other.corner, other.sizes, strict=True)
+            if all(a < b + b_size and b < a + a_size for a, a_size, b, b_size in edges):
+                raise CheckpointError(
+                    f"{name} has pieces at {list(other.corner)} and {list(tile.corner)} that overlap."
+                )
+        reaching.append(tile)
+
+
+def _sum(left: Sequence[int], right: Sequence[int]) -> Shape:
+    return tuple(a + b for a, b in zip(left, right, strict=True))
+
+
+def _with(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
