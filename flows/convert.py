@@ -1,48 +1,26 @@
-"""The conversion flows: discover, validate, partition, merge in parallel, write.
+"""The conversion flows: discover, validate, partition, merge in parallel, write."""
 
-Prefect stores a flow's parameters. Give a secret in `source_options` or `destination_options` as
-`env:NAME`, which each worker reads from its own environment.
-"""
-
-import dataclasses
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, unmapped
-from prefect.futures import as_completed
-from prefect.runtime import flow_run
-from prefect.task_runners import ThreadPoolTaskRunner
-
 from shardflow import defaults
-from shardflow.flows.server import connected
+from shardflow.flows import base
+from shardflow.flows.base import shardflow_flow
+from shardflow.flows.merging import merge_and_write
 from shardflow.tasks.discover import discover
-from shardflow.tasks.merge import merge
 from shardflow.tasks.partition import partition
 from shardflow.tasks.validate import validate
-from shardflow.tasks.write import write
 from shardflow.transfer.job import Job, export_job, reshape_job
 from shardflow.transfer.result import Result
-from shardflow.transfer.run import Run
 from shardflow.transfer.stages import preview
 
 
 def _convert(job: Job) -> Result:
-    return dataclasses.replace(_chain(job), flow_run=flow_run.get_name())
-
-
-def _chain(job: Job) -> Result:
     partitioned = partition(job, validate(discover(job.source)))
-    if job.dry_run:
-        return preview(partitioned)
-    with Run(partitioned) as run:
-        if run.pending:
-            # The first failure leaves the block, which stops the other units.
-            for future in as_completed(merge.map(unmapped(run.ticket), run.pending)):
-                future.result()
-        return write(run)
+    return preview(partitioned) if job.dry_run else merge_and_write(partitioned)
 
 
-@flow(name="shardflow-export", persist_result=False)
+@shardflow_flow(check=export_job)
 def export(
     source: str | Path,
     destination: str | Path,
@@ -80,7 +58,7 @@ def export(
     return _convert(export_job(**locals()))
 
 
-@flow(name="shardflow-reshape", persist_result=False)
+@shardflow_flow(check=reshape_job)
 def reshape(
     source: str | Path,
     destination: str | Path,
@@ -118,9 +96,5 @@ def reshape(
 
 
 def run_flow(verb: str, parameters: dict[str, Any]) -> Result:
-    """How the package's functions and commands start a flow."""
-    runner: Any = ThreadPoolTaskRunner(max_workers=parameters["workers"])
-    chosen: Any = export if verb == "export" else reshape
-    with connected():
-        result: Result = chosen.with_options(task_runner=runner)(**parameters)
+    result: Result = base.run_flow(verb, parameters)
     return result

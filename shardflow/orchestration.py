@@ -37,6 +37,11 @@ def api_is_configured() -> bool:
     return False
 
 
+def wants_flow(prefect: bool | None) -> bool:
+    """A one-off verb runs as a flow when told to, or else when a Prefect API is configured."""
+    return api_is_configured() if prefect is None else prefect
+
+
 @contextlib.contextmanager
 def as_references(options: Mapping[str, Any] | None) -> Iterator[dict[str, str]]:
     """Prefect stores a flow's parameters, so storage options travel as names of environment variables."""

@@ -1,0 +1,61 @@
+"""The artifact that says what a run did."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import httpx
+from prefect import get_client
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.context import FlowRunContext
+
+from shardflow.credentials import scrubbed
+from shardflow.text import format_size
+
+_ROWS_SHOWN = 500
+_LINES_SHOWN = 20
+
+
+def as_text(value: object) -> str:
+    """Names come from files, and must not become markup."""
+    text = " ".join(scrubbed(str(value)).split())
+    return re.sub(r"[\\`*_\[\]<>|~&#!]", lambda match: f"\\{match[0]}", text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[as_text(cell) for cell in row] for row in rows]
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells[:_ROWS_SHOWN])]
+    return "\n".join(lines) + (f"\n\n... and {len(cells) - _ROWS_SHOWN:,} more" if len(cells) > _ROWS_SHOWN else "")
+
+
+def describe(result: Any, seconds: float) -> str:
+    """The plain fields of any verb's result, and then its lists of sentences."""
+    fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
+    values = {field.name: getattr(result, field.name) for field in fields if field.name not in ("flow_run", "seconds")}
+    rows: list[tuple[str, object]] = []
+    sentences: list[str] = []
+    for name, value in values.items():
+        if isinstance(value, int) and name.endswith(("size", "bytes")):
+            rows.append(("bytes" if name == "size" else name, f"{format_size(value)} ({value:,})"))
+        elif isinstance(value, str | int | float):
+            rows.append((name, f"{value:.6g}" if isinstance(value, float) else value))
+        elif isinstance(value, list | tuple) and value:
+            if name != "files" and all(isinstance(item, str) for item in value):
+                sentences += [f"\n**{name.capitalize()}**\n", *(f"- {as_text(item)}" for item in value[:_LINES_SHOWN])]
+            else:
+                rows.append((name, f"{len(value):,}"))
+    rows.append(("time", f"{seconds:.1f} s"))
+    return "\n".join([table(("", ""), ((name.replace("_", " "), value) for name, value in rows)), *sentences])
+
+
+def publish(markdown: str) -> None:
+    context = FlowRunContext.get()
+    if context and context.flow and context.flow_run:
+        key = re.sub(r"[^a-z0-9]+", "-", context.flow.name.lower())
+        title, run = as_text(context.flow_run.name), context.flow_run.id
+        artifact = ArtifactCreate(key=key, type="markdown", data=markdown, description=title, flow_run_id=run)
+        # The result is already published, and a server that is briefly away must not make the run fail.
+        with contextlib.suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+            client.create_artifact(artifact)
