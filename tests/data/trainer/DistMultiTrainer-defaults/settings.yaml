@@ -1,0 +1,13 @@
+trainer: DistMultiTrainer
+worker: Hogwild
+thread_num: 2
+mpi_rank: -1
+use_cvm: false
+no_cvm: false
+scale_sparse_gradient_with_batch_size: true
+scale_datanorm: -1
+use_ps_gpu: false
+use_gpu_graph: false
+adjust_ins_weight_config: {}
+copy_table_config: {}
+fetch_config: {}

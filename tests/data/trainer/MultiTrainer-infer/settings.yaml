@@ -1,0 +1,4 @@
+trainer: MultiTrainer
+worker: Hogwild
+infer: true
+thread_num: 2

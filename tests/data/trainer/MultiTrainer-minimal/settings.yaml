@@ -1,0 +1,3 @@
+trainer: MultiTrainer
+worker: Hogwild
+thread_num: 1
