@@ -1,50 +1,105 @@
 """The one place that finds, reads and lays out a checkpoint, whatever its format."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from shardflow.errors import CheckpointError
-from shardflow.formats.deepspeed import discovery
+from shardflow.errors import UnsupportedError
+from shardflow.formats.deepspeed import discovery as deepspeed
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.group_settings import GivenGroups
-from shardflow.formats.deepspeed.reader import ReadOptions, expecting_deepspeed, read_checkpoint
+from shardflow.formats.deepspeed.reader import ReadOptions, read_checkpoint
 from shardflow.formats.deepspeed.target import ReshapeOptions
 from shardflow.formats.deepspeed.writer import lay_out_reshape
+from shardflow.formats.detection import Place, format_of, locate
+from shardflow.formats.findings import expecting
 from shardflow.formats.options import Export, Reading, Reshape
 from shardflow.formats.outline import Outline
+from shardflow.formats.plain import discovery as plain
+from shardflow.formats.plain import reader as plain_reader
+from shardflow.formats.plain.checkpoint import PlainCheckpoint
 from shardflow.formats.settings_files import read_settings
 from shardflow.formats.weights import lay_out_export
 from shardflow.storage.base import Store
 
-Found = discovery.Found
+__all__ = ["AnyCheckpoint", "Found", "discover", "format_of", "lay_out", "read"]
+
+AnyCheckpoint = DeepSpeedCheckpoint | PlainCheckpoint
+StorageOptions = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Found:
+    """`tag` is the checkpoint's folder or file within the root, or empty. `files` is for the format's own reader."""
+
+    format: str
+    tag: str
+    files: Any
+
+
+@dataclass(frozen=True)
+class Reader:
+    """`discover` works from listings, and gives the store that its paths are relative to. `read` reads headers."""
+
+    discover: Callable[[Place], tuple[Store, Any]]
+    read: Callable[[Store, Any, Reading, StorageOptions], AnyCheckpoint]
+
+
+def _given_groups(reading: Reading, storage_options: StorageOptions) -> GivenGroups | None:
+    if not reading.param_groups:
+        return None
+    return GivenGroups.parse(read_settings(reading.param_groups, "--param-groups", storage_options))
+
+
+def _read_deepspeed(root: Store, files: Any, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
+    options = ReadOptions(reading.working_weights, reading.per_rank_state, _given_groups(reading, storage_options))
+    return read_checkpoint(root, files, options)
+
+
+def _read_plain(format: str, root: Store, files: Any, reading: Reading, options: StorageOptions) -> AnyCheckpoint:
+    return plain_reader.read_checkpoint(root, files, format, reading, _given_groups(reading, options))
+
+
+def _discover_plain(place: Place) -> tuple[Store, Any]:
+    return place.store, plain.discover(place.store, place.listing, place.format, place.name)
+
+
+_READERS = {
+    "deepspeed": Reader(lambda place: deepspeed.discover(place.store, place.name), _read_deepspeed),
+    "safetensors": Reader(_discover_plain, functools.partial(_read_plain, "safetensors")),
+    "torch": Reader(_discover_plain, functools.partial(_read_plain, "torch")),
+}
 
 
 def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
     """The checkpoint's files from listings, and the store that their paths are relative to."""
-    return discovery.discover(store, tag)
+    place = locate(store, tag)
+    if place.format not in _READERS:
+        raise UnsupportedError(f"{place.store.url()} is a {place.format} checkpoint, which is not supported yet.")
+    root, files = _READERS[place.format].discover(place)
+    return root, Found(place.format, files.tag, files)
 
 
-def read(root: Store, found: Found, reading: Reading, storage_options: Mapping[str, Any]) -> DeepSpeedCheckpoint:
+def read(root: Store, found: Found, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
     """Read every header. `storage_options` are for the files of settings that `reading` names."""
-    groups = None
-    if reading.param_groups:
-        groups = GivenGroups.parse(read_settings(reading.param_groups, "--param-groups", storage_options))
-    return read_checkpoint(root, found, ReadOptions(reading.working_weights, reading.per_rank_state, groups))
+    with expecting(root.url(found.tag), f"a {found.format} checkpoint"):
+        return _READERS[found.format].read(root, found.files, reading, storage_options)
 
 
 def lay_out(
-    checkpoint: DeepSpeedCheckpoint,
-    target: Export | Reshape,
-    reading: Reading,
-    root: Store,
-    storage_options: Mapping[str, Any],
+    checkpoint: AnyCheckpoint, target: Export | Reshape, reading: Reading, root: Store, storage_options: StorageOptions
 ) -> Outline:
-    with expecting_deepspeed(checkpoint.url):
+    with expecting(checkpoint.url, "its format prescribes"):
         if isinstance(target, Export):
             return lay_out_export(checkpoint, target, root, storage_options)
-        if max(target.pp or 1, target.tp or 1, target.ep or 1) > 1 or target.format not in (None, "deepspeed"):
-            raise CheckpointError("Writing this layout is not supported yet. Only --dp can change.")
+        if (
+            max(target.pp or 1, target.tp or 1, target.ep or 1) > 1
+            or target.format not in (None, "deepspeed")
+            or not isinstance(checkpoint, DeepSpeedCheckpoint)
+        ):
+            raise UnsupportedError("Writing this layout is not supported yet. Only --dp can change.")
         config = None
         if target.ds_config:
             config = Config.from_user(read_settings(target.ds_config, "--ds-config", storage_options), target.ds_config)

@@ -15,6 +15,7 @@ from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import as_json, as_number
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.batch import recorded_batch
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.text import MIB, some
 from shardflow.transfer.checksums import check_sources
 from shardflow.transfer.reads import Buffer, perform_reads, plan_reads
@@ -36,14 +37,17 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """What a checkpoint's headers say. Sizes are in bytes."""
+    """What a checkpoint's headers say. Sizes are in bytes.
+
+    `format` is `deepspeed`, `universal`, `dcp`, `safetensors` or `torch`. Only the first has a `zero_stage`.
+    """
 
     url: str
     format: str
     tag: str
     deepspeed_version: str | None
     topology: Topology
-    zero_stage: int
+    zero_stage: int | None
     precision: str
     step: int | None
     optimizer_steps: tuple[int, ...]
@@ -68,18 +72,20 @@ def describe(validated: Validated) -> CheckpointInfo:
     parameters = {name: t.numel for name, t in checkpoint.state_dict().items() if t.role is not Role.BUFFER}
     trained = [name for group in checkpoint.groups for name in group.names]
     steps = {as_number(scalars.get("step")) for scalars in checkpoint.scalars.values()}
-    version, problem = checkpoint.model_state.get("ds_version"), checkpoint.optimizer_problem
+    native = checkpoint if isinstance(checkpoint, DeepSpeedCheckpoint) else None
+    version, problem = native.model_state.get("ds_version") if native else None, checkpoint.optimizer_problem
+    format = validated.discovered.found.format
     return CheckpointInfo(
         url=checkpoint.url,
-        format="deepspeed",
+        format=format,
         tag=checkpoint.tag,
         deepspeed_version=version if isinstance(version, str) else None,
         topology=checkpoint.topology,
-        zero_stage=checkpoint.stage,
+        zero_stage=native.stage if native and format == "deepspeed" else None,
         precision=checkpoint.precision,
         step=checkpoint.step,
         optimizer_steps=tuple(sorted(int(step) for step in steps if step is not None and math.isfinite(step))),
-        global_batch_size=recorded_batch(checkpoint),
+        global_batch_size=recorded_batch(native) if native else None,
         parameters=sum(parameters.values()),
         trainable_parameters=sum(parameters.get(name, 0) for name in trained) if checkpoint.groups else None,
         files=len(checkpoint.sources.files),

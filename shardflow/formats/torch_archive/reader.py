@@ -1,5 +1,6 @@
 """Opens `torch.save` files: the pickle is read, and tensors stay where they are."""
 
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +9,15 @@ from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.model import Checksum, SourceFile, Sources
 from shardflow.checkpoint.values import STORAGE_DTYPES, Global, Storage
 from shardflow.errors import CheckpointError
+from shardflow.formats.findings import read_all
 from shardflow.formats.torch_archive.directory import HeaderReader, read_directory
 from shardflow.formats.torch_archive.unpickling import unpickle
 from shardflow.storage.base import Entry, Store
 from shardflow.text import GIB, KIB, format_size
-from shardflow.threads import in_parallel
 
 _MAX_PICKLE_BYTES = GIB
 _SCALAR_BYTES = 8
 _COMPARED_BYTES = 16 * KIB
-_FINDINGS_SHOWN = 8
 
 
 @dataclass
@@ -35,39 +35,38 @@ def open_archives(store: Store, files: Sequence[Entry], sources: Sources) -> lis
     indices = [sources.add_file(SourceFile(file.path, file.size, file.version)) for file in files]
     shared: dict[bytes, tuple[Any, int]] = {}
 
-    def attempt(position: int) -> Archive | str:
-        index = indices[position]
-        try:
-            return _open(store, files[position], sources.files[index], index, position == 0, shared)
-        except CheckpointError as error:
-            return f"Cannot read {store.url(files[position].path)}: {str(error).rstrip('.')}."
+    def read(position: int) -> Archive:
+        file, index = files[position], indices[position]
+        reader = HeaderReader(store, file)
+        return read_archive(reader, file.size, sources.files[index], index, first=position == 0, shared=shared)
 
-    outcomes = in_parallel(attempt, range(len(files)))
-    if findings := [outcome for outcome in outcomes if isinstance(outcome, str)]:
-        more = len(findings) - _FINDINGS_SHOWN
-        lines = findings[:_FINDINGS_SHOWN] + [f"... and {more:,} more files."] * (more > 0)
-        remedy = "If the save or copy has finished, restore from another copy, or pick another tag with --tag."
-        raise CheckpointError("\n".join([*lines, remedy]))
-    return [outcome for outcome in outcomes if isinstance(outcome, Archive)]
+    remedy = "If the save or copy has finished, restore from another copy, or pick another tag with --tag."
+    return read_all(read, range(len(files)), lambda position: store.url(files[position].path), remedy=remedy)
 
 
-def _open(
-    store: Store,
-    file: Entry,
+def read_archive(
+    reader: HeaderReader,
+    size: int,
     source: SourceFile,
     index: int,
-    first: bool,
-    shared: dict[bytes, tuple[Any, int]],
+    *,
+    base: int = 0,
+    first: bool = True,
+    shared: dict[bytes, tuple[Any, int]] | None = None,
 ) -> Archive:
-    reader = HeaderReader(store, file)
-    saved_as, records = read_directory(reader, file.size)
+    """One archive of `size` bytes, which begins at byte `base` of the source file with this index.
+
+    `reader` counts from the archive's start. Archives with no data and equal pickles are parsed once in `shared`.
+    """
+    saved_as, records = read_directory(reader, size)
     if "data.pkl" not in records:
         raise CheckpointError("it is a zip file with no data.pkl, so torch.save did not write it")
     if records["data.pkl"].size > _MAX_PICKLE_BYTES:
         raise CheckpointError(f"its pickle is larger than {format_size(_MAX_PICKLE_BYTES)}")
     if "byteorder" in records and reader.checked(records["byteorder"]) != b"little":
         raise CheckpointError("it was saved on a big-endian machine, which is not supported")
-    source.checksums = [record for name, record in records.items() if name.startswith("data/") and record.size]
+    data = [record for name, record in records.items() if name.startswith("data/") and record.size]
+    source.checksums.extend([record._replace(offset=base + record.offset) for record in data])
     storages: dict[str, Storage] = {}
 
     def load_storage(persistent_id: Any) -> Storage:
@@ -76,19 +75,20 @@ def _open(
             record = records.get(f"data/{key}")
             if record is None:
                 raise CheckpointError(f"its record data/{key} is missing")
-            storages[key] = _storage(kind, device, numel, index, record)
+            storages[key] = _storage(kind, device, numel, index, record._replace(offset=base + record.offset))
             # Step counts are read from the first rank. The others compare by CRC, if they have one.
             if record.size <= (_COMPARED_BYTES if record.crc is None else _SCALAR_BYTES if first else 0):
                 storages[key].data = reader.checked(record)
         return storages[key]
 
     pickled = reader.checked(records["data.pkl"])
-    if source.checksums:
-        return Archive(file.name, saved_as, *unpickle(pickled, load_storage))
+    name = posixpath.basename(source.path)
+    if data or shared is None:
+        return Archive(name, saved_as, *unpickle(pickled, load_storage))
     # ZeRO-3's model files hold no data and are mostly identical, so a thousand of them cost one parse.
     if pickled not in shared:
         shared.setdefault(pickled, unpickle(pickled, load_storage))
-    return Archive(file.name, saved_as, *shared[pickled])
+    return Archive(name, saved_as, *shared[pickled])
 
 
 def _storage(kind: Any, device: str, numel: int, file: int, record: Checksum) -> Storage:

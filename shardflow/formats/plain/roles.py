@@ -1,0 +1,121 @@
+"""What a state dict does not record: which names are tied, and which tensors are frozen or buffers."""
+
+import fnmatch
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+from shardflow.checkpoint.dtypes import itemsize
+from shardflow.checkpoint.model import Role
+from shardflow.errors import CheckpointError
+from shardflow.formats.options import Reading
+from shardflow.formats.plain.checkpoint import PlainCheckpoint, Stored
+from shardflow.storage.base import Store
+from shardflow.text import some
+
+_SAMPLES = 8
+_SAMPLE_ELEMENTS = 4096
+
+
+def add_model(checkpoint: PlainCheckpoint, reading: Reading, root: Store, recorded: Mapping[str, Role]) -> None:
+    """Add the model's tensors, ahead of the optimizer's. `recorded` has the roles that the files give."""
+    stored = {name: value for name, value in checkpoint.module.items() if isinstance(value, Stored)}
+    roles = dict(recorded)
+    for option, patterns, role in (
+        ("--frozen", reading.frozen, Role.FROZEN),
+        ("--buffers", reading.buffers, Role.BUFFER),
+    ):
+        roles |= dict.fromkeys(_matching(checkpoint, option, patterns, list(stored)), role)
+    with_state = {tensor.name for tensor in checkpoint.with_role(Role.STATE)}
+    with_state |= {name for name, scalars in checkpoint.scalars.items() if scalars}
+    if trained := [name for name in roles if name in with_state]:
+        raise CheckpointError(
+            f"{checkpoint.url} has optimizer state for {some(trained)}, so they are neither frozen nor buffers."
+        )
+    _tie(checkpoint, reading, root, stored, with_state)
+    for group in checkpoint.groups:
+        group.names = [name for name in group.names if name not in roles and name not in checkpoint.aliases]
+    masters = {name for group in checkpoint.groups for name in group.names}
+    checkpoint.scalars = {name: scalars for name, scalars in checkpoint.scalars.items() if name in masters}
+    all_sharded = bool(masters) and all(stored[name].sharded for name in masters)
+
+    def role_of(name: str, tensor: Stored) -> Role:
+        if name in masters:
+            return Role.MASTER
+        if name in roles:
+            return roles[name]
+        if masters and tensor.sharded:
+            return Role.FROZEN
+        floating = "float" in tensor.dtype or "complex" in tensor.dtype
+        return Role.BUFFER if all_sharded or not floating or name.endswith("_extra_state") else Role.WEIGHT
+
+    states, checkpoint.tensors = checkpoint.tensors, {}
+    for name, tensor in stored.items():
+        if name not in checkpoint.aliases:
+            checkpoint.add(tensor.named(name, role_of(name, tensor)))
+    checkpoint.tensors |= states
+
+
+def _matching(checkpoint: PlainCheckpoint, option: str, patterns: Sequence[str], names: list[str]) -> list[str]:
+    matched = []
+    for pattern in patterns:
+        found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not found:
+            raise CheckpointError(f"{option} {pattern!r} matches no tensor of {checkpoint.url}: {some(names)}.")
+        matched += found
+    return matched
+
+
+def _tie(
+    checkpoint: PlainCheckpoint, reading: Reading, root: Store, stored: Mapping[str, Stored], trained: set[str]
+) -> None:
+    """Besides --tie, two things show a tie: one place in a file, or a trained parameter's very checksums."""
+    told = dict(reading.tie)
+    by_place: dict[Hashable, str] = {}
+    by_digest: dict[Hashable, list[str]] = {}
+    for name in sorted(stored, key=lambda name: (name not in trained, name in told)):
+        tensor = stored[name]
+        if 0 in tensor.shape:
+            continue
+        owner = by_place.setdefault(tensor.place, name)
+        if name in trained:
+            by_digest.setdefault(tensor.digest, []).append(name)
+        elif owner != name:
+            checkpoint.aliases[name] = owner
+        elif tensor.digest is not None and len(tensor.shape) > 1 and len(by_digest.get(tensor.digest, ())) == 1:
+            checkpoint.aliases[name] = by_digest[tensor.digest][0]
+    for alias, name in told.items():
+        if alias in trained and name not in trained:
+            alias, name = name, alias
+        name = checkpoint.aliases.get(name, name)
+        problem = None
+        if name not in stored:
+            problem = f"{checkpoint.url} has no tensor {name}"
+        elif alias in trained:
+            problem = "each has optimizer state of its own"
+        elif alias in stored and not _look_equal(checkpoint, root, stored[alias], stored[name]):
+            problem = "they hold different values"
+        if problem:
+            raise CheckpointError(f"--tie cannot tie {alias} to {name}: {problem}.")
+        if alias != name:
+            moved = {other: name for other, owner in checkpoint.aliases.items() if owner == alias}
+            checkpoint.aliases |= {alias: name, **moved}
+            checkpoint.module.setdefault(alias, stored[name])
+
+
+def _look_equal(checkpoint: PlainCheckpoint, root: Store, left: Stored, right: Stored) -> bool:
+    """By checksum, or else by samples from all along the two."""
+    if (left.dtype, left.shape) != (right.dtype, right.shape):
+        return False
+    if left.place == right.place or (left.digest is not None and left.digest == right.digest):
+        return True
+    numel, sources = math.prod(left.shape), checkpoint.sources
+
+    def sample(tensor: Stored, start: int) -> bytes:
+        stop = min(start + _SAMPLE_ELEMENTS, numel)
+        # With a span of one element, no extent needs gathering.
+        extents = sorted(sources.locate(tensor.named("", Role.WEIGHT), start, stop, 1), key=lambda e: e.start)
+        return b"".join(root.read(sources.files[e.file], e.offset, e.length * itemsize(tensor.dtype)) for e in extents)
+
+    last = max(numel - _SAMPLE_ELEMENTS, 0)
+    starts = {last * index // (_SAMPLES - 1) for index in range(_SAMPLES)} if numel else set()
+    return all(sample(left, start) == sample(right, start) for start in starts)
