@@ -20,7 +20,7 @@ def read_file(url: str, options: Mapping[str, Any] | None, max_bytes: int) -> by
     file = store.stat(name) if name else None
     if file and file.size > max_bytes:
         raise UsageError(f"{url} has {format_size(file.size)}, which is more than can be right here. Check the name.")
-    return file and store.read(file, 0, file.size)
+    return store.read(file, 0, file.size) if file else None
 
 
 def check_files(store: Store, files: Mapping[str, bytes], own: Iterable[str], overwrite: bool) -> bool:

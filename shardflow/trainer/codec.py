@@ -87,9 +87,9 @@ def _settings(message: Any, name: str) -> dict[str, Any]:
 
 
 def _values(message: Any, model: type[Message], name: str) -> dict[str, Any]:
-    for unknown in unknown_fields.UnknownFieldSet(message):
+    if len(unknown := unknown_fields.UnknownFieldSet(message)):
         raise UsageError(
-            f"{name}: {message.DESCRIPTOR.name} has a field number {unknown.field_number}, which none of "
+            f"{name}: {message.DESCRIPTOR.name} has a field number {unknown[0].field_number}, which none of "
             "Paddle's setters writes. It would be lost."
         )
     kinds = {field.name: field.kind for field in wire_fields(model)}
