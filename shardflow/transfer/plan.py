@@ -41,6 +41,8 @@ class Plan(msgspec.Struct):
     fingerprint: str
     units: list[list[Part]]
     closing: int
+    #: Each file is a whole source file of the same index, as it is.
+    verbatim: bool = False
 
     @property
     def size(self) -> int:
@@ -102,8 +104,8 @@ def _part_size(file: TargetFile, usual: int, store: Store) -> int:
 
 
 def check_memory(plan: Plan, memory: int) -> None:
-    largest = max((part for unit in plan.units for part in unit), key=lambda part: part.size)
-    if 2 * largest.size > memory:
+    largest = max((part for unit in plan.units for part in unit), key=lambda part: part.size, default=None)
+    if largest and 2 * largest.size > memory:
         raise UsageError(
             f"--memory must be at least {2 * largest.size} bytes ({format_size(2 * largest.size)}): twice the size "
             f"of the parts that {plan.layout.files[largest.file].path} is written in."
