@@ -41,7 +41,7 @@ def expected(case, *kinds):
 
 def load_folder(folder):
     tensors = {}
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(set(folder.glob("*.safetensors")) - {folder / "adapter_model.safetensors"}):
         tensors |= load_file(path)
     for path in sorted(folder.glob("pytorch_model*.bin")):
         tensors |= torch.load(path, weights_only=True)
