@@ -4,7 +4,7 @@ import copy
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import msgspec
 
@@ -21,6 +21,9 @@ class Pinned(Protocol):
     def path(self) -> str: ...
 
     @property
+    def size(self) -> int: ...
+
+    @property
     def version(self) -> str: ...
 
 
@@ -30,7 +33,9 @@ class Entry(msgspec.Struct, frozen=True):
     path: str
     size: int
     version: str
+    #: When anything last wrote to it, or 0 where the store does not say.
     modified: float = 0.0
+    tier: str = ""
 
     @property
     def name(self) -> str:
@@ -42,6 +47,13 @@ class Listing(msgspec.Struct):
 
     files: dict[str, Entry] = {}
     folders: list[str] = []
+
+
+class StoredPart(NamedTuple):
+    """`token` is what `complete` needs. A part is `checked` if the store compared it with a checksum."""
+
+    token: str = ""
+    checked: bool = False
 
 
 class Store(ABC):
@@ -112,6 +124,14 @@ class Store(ABC):
             "Wait until the job that writes it has finished, then run the command again."
         )
 
+    def is_archived(self, file: Entry) -> bool:
+        """Whether a file has to be restored before it can be read."""
+        return False
+
+    def copy_part(self, path: str, upload: str, index: int, source: "Store", file: Pinned, span: range) -> str | None:
+        """Have the service copy a range of a file into a part, and return its token. None if it cannot."""
+        return None
+
     @abstractmethod
     def list_folder(self, folder: str = "") -> Listing:
         """Empty when the folder does not exist."""
@@ -149,8 +169,8 @@ class Store(ABC):
         """Whether an upload can still be completed."""
 
     @abstractmethod
-    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> str:
-        """Store one part and return the token that `complete` needs. Repeating it is harmless."""
+    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> StoredPart:
+        """Store one part. Repeating it is harmless."""
 
     @abstractmethod
     def flush(self, path: str, upload: str) -> None:
@@ -168,3 +188,8 @@ class Store(ABC):
 def is_inside(path: str) -> bool:
     """Whether a relative path from a file or an option stays in its folder."""
     return "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
+
+
+def takes_storage_class(path: str) -> bool:
+    """What a reader opens first stays in the bucket's usual class, like manifests and a run's state."""
+    return not path.endswith(("latest", "latest_universal", ".index.json"))

@@ -9,15 +9,18 @@ from threading import Lock
 from typing import Any
 
 from shardflow.errors import ShardflowError, StorageError
-from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Pinned, Store
+from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Pinned, Store, StoredPart
+from shardflow.storage.secrets import Secrets
+from shardflow.threads import in_parallel
 
+_LONGEST_REASON = 400
 _VERSION_FIELDS = ("generation", "etag", "ETag", "mtime", "last_modified", "LastModified", "created", "CRC")
 
 
 class GenericStore(Store):
-    def __init__(self, scheme: str, root: str, filesystem: Any) -> None:
+    def __init__(self, scheme: str, root: str, filesystem: Any, secrets: Secrets) -> None:
         super().__init__(scheme, root)
-        self._fs = filesystem
+        self._fs, self._secrets = filesystem, secrets
         # Blocking file systems (FTP, SFTP, archives, memory) keep one connection or one file position.
         self._turn = contextlib.nullcontext() if filesystem.async_impl else Lock()
 
@@ -29,15 +32,17 @@ class GenericStore(Store):
         except ShardflowError:
             raise
         except Exception as error:  # Each file system has errors of its own.
-            reason = f"{type(error).__name__}: {error}"
-            raise StorageError(f"Cannot {action} {self.url(path)}: {reason}") from error
+            reason = self._secrets.hide(f"{type(error).__name__}: {' '.join(str(error).split())}")
+            raise StorageError(f"Cannot {action} {self.url(path)}: {reason[:_LONGEST_REASON]}") from None
 
     @staticmethod
     def _entry(path: str, details: Mapping[str, Any]) -> Entry:
         stamp = next((details[key] for key in _VERSION_FIELDS if details.get(key)), "")
         # Some give the same moment as a number in one call and as a date in another.
         stamp = stamp.timestamp() if hasattr(stamp, "timestamp") else stamp
-        return Entry(path, details["size"], f"{details['size']}-{stamp}")
+        moment = next((details[key] for key in ("mtime", "last_modified", "created") if details.get(key)), 0.0)
+        modified = moment.timestamp() if hasattr(moment, "timestamp") else moment
+        return Entry(path, details["size"], f"{details['size']}-{stamp}", modified if type(modified) is float else 0.0)
 
     def list_folder(self, folder: str = "") -> Listing:
         listing, full = Listing(), self.full_path(folder)
@@ -63,11 +68,14 @@ class GenericStore(Store):
                 return self._entry(path, details)
         return None
 
-    def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
+    def _fetch(self, file: Pinned, start: int, stop: int) -> Any:
         """fsspec cannot pin a read; the write stage compares the versions again before it publishes."""
+        return self._fs.cat_file(self.full_path(file.path), start=start, end=stop)
+
+    def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
         data = b""
         with self._explained("read", file.path), contextlib.suppress(FileNotFoundError):
-            data = self._fs.cat_file(self.full_path(file.path), start=offset, end=offset + len(buffer))
+            data = self._fetch(file, offset, offset + len(buffer))
         if len(data) != len(buffer):
             raise self.changed(file)
         buffer[:] = data
@@ -79,7 +87,10 @@ class GenericStore(Store):
     def write(self, path: str, data: bytes) -> None:
         with self._explained("write", path):
             self._make_parent(path)
-            self._fs.pipe_file(self.full_path(path), data)
+            self._upload(path, data)
+
+    def _upload(self, path: str, data: bytes, **options: Any) -> None:
+        self._fs.pipe_file(self.full_path(path), data, **options)
 
     def create(self, path: str, data: bytes) -> bool:
         if self.stat(path):
@@ -108,9 +119,9 @@ class GenericStore(Store):
     def is_open(self, path: str, upload: str) -> bool:
         return self.stat(f"{self._staging(path)}/{upload}") is not None
 
-    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> str:
+    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> StoredPart:
         self.write(f"{self._staging(path)}/{upload}.{index}", bytes(data))
-        return ""
+        return StoredPart()
 
     def flush(self, path: str, upload: str) -> None:
         """A part is a finished file."""
@@ -128,6 +139,7 @@ class GenericStore(Store):
 
     def abort(self, path: str) -> None:
         # The marker sorts first, so an upload that has lost any part never counts as open.
-        for name in sorted(self.list_folder(self._staging(path)).files):
-            self.delete(f"{self._staging(path)}/{name}")
+        staged = sorted(file.path for file in self.list_folder(self._staging(path)).files.values())
+        for paths in (staged[:1], staged[1:]):
+            in_parallel(self.delete, paths)
         self.prune(self._staging(path))

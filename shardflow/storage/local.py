@@ -9,11 +9,12 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from shardflow.errors import StorageError
-from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Pinned, Store
+from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Pinned, Store, StoredPart
 from shardflow.text import KIB, MIB
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space and run the same command again; finished work is kept.",
+    errno.EDQUOT: "Free some space and run the same command again; finished work is kept.",
     errno.EACCES: "Check its permissions.",
     errno.ENOTDIR: "A part of this path is a file; name a folder.",
     errno.EEXIST: "A part of this path is a file; name a folder.",
@@ -74,7 +75,8 @@ class LocalStore(Store):
         with self._explained("read", path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(self.full_path(path))
             if stat.S_ISREG(status.st_mode):
-                return Entry(path, status.st_size, _version(status), status.st_mtime)
+                # A copy can keep its source's modification time, but not its change time.
+                return Entry(path, status.st_size, _version(status), max(status.st_mtime, status.st_ctime))
         return None
 
     def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
@@ -148,7 +150,7 @@ class LocalStore(Store):
     def is_open(self, path: str, upload: str) -> bool:
         return self.stat(self._staging(path, upload)) is not None
 
-    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> str:
+    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> StoredPart:
         with self._explained("write", path), self._opened(self._staging(path, upload), os.O_WRONLY) as file:
             done = 0
             while done < len(data):
@@ -156,7 +158,7 @@ class LocalStore(Store):
             if done and hasattr(os, "posix_fadvise"):
                 # On Linux this starts the write to disk now, so that flushing overlaps with copying.
                 os.posix_fadvise(file, offset, done, os.POSIX_FADV_DONTNEED)
-        return ""
+        return StoredPart()
 
     def flush(self, path: str, upload: str) -> None:
         with self._explained("write", path), self._opened(self._staging(path, upload), os.O_WRONLY) as file:

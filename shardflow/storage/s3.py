@@ -1,52 +1,20 @@
-"""S3 and compatible stores: s3fs's client, used directly for pinned reads and multipart uploads."""
+"""S3 and compatible stores: pinned reads, multipart uploads, and copies on the server."""
 
-import asyncio
+import base64
 import io
-import random
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import aiohttp
-import botocore.exceptions
-import s3fs
-from fsspec.asyn import sync
+from zlib_ng import zlib_ng
 
 from shardflow.errors import StorageError
-from shardflow.storage.base import Entry, Listing, Pinned, Store
+from shardflow.storage.base import Entry, Listing, Pinned, Store, StoredPart, takes_storage_class
+from shardflow.storage.s3_client import Refused, S3Client
 from shardflow.text import MIB
 
 Value = TypeVar("Value")
 
-_ATTEMPTS = 7
-_FIRST_WAIT_S = 0.1
-_BROKEN_CONNECTION = (
-    botocore.exceptions.ConnectionError,
-    botocore.exceptions.HTTPClientError,
-    botocore.exceptions.IncompleteReadError,
-    aiohttp.ClientError,
-    asyncio.IncompleteReadError,
-    ConnectionError,
-    TimeoutError,
-)
-_TRANSIENT_CODES = {"SlowDown", "RequestTimeout", "ConditionalRequestConflict", "InternalError"}
-_CHECK_KEYS = (
-    "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, "
-    "or --source-option and --destination-option) and what they are allowed to do."
-)
-_REMEDIES = {
-    "NoSuchBucket": "Check the bucket's name and the endpoint (AWS_ENDPOINT_URL). No bucket is ever created.",
-    "NoSuchUpload": "The store dropped an unfinished upload. Run the same command again to redo it.",
-    "InvalidObjectState": "The object is archived. Restore it first.",
-}
-
-
-class _Refused(StorageError):
-    """The service's final answer to a request."""
-
-    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
+_COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE", "INTELLIGENT_TIERING")
 
 
 class _Body(io.RawIOBase):
@@ -76,53 +44,34 @@ class _Body(io.RawIOBase):
 
 
 class S3Store(Store):
+    """Beside s3fs's options it takes `kms_key` and `storage_class`."""
+
     min_part_bytes = 5 * MIB
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         super().__init__("s3://", root)
-        # Retries happen here alone: botocore's and s3fs's would multiply with them, and miss cut bodies.
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": 120}
-        config.update(options.get("config_kwargs", {}))
-        self._fs = s3fs.S3FileSystem(**{**options, "config_kwargs": config, "skip_instance_cache": True})
-        self._defaults = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
+        options = dict(options)
+        extra = dict(options.get("s3_additional_kwargs") or {})
+        if kms_key := options.pop("kms_key", None):
+            extra |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": str(kms_key)}
+        # Only data gets the class: run state and manifests must stay readable, and cost little to remove.
+        storage_class = options.pop("storage_class", None) or extra.pop("StorageClass", None)
+        self._class = {"StorageClass": str(storage_class).upper()} if storage_class else {}
+        self._client = S3Client({**options, "s3_additional_kwargs": extra})
+        self._refused_copies: set[str] = set()
+
+    @property
+    def _bucket(self) -> str:
+        return self.root.partition("/")[0]
 
     def _key(self, path: str) -> str:
         return self.full_path(path).partition("/")[2]
 
     async def _send(self, operation: str, **fields: Any) -> Any:
-        bucket = self.root.partition("/")[0]
-        await self._fs.set_session()
-        client = await self._fs.get_s3(bucket)
-        model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation])
-        accepted = {key: value for key, value in self._defaults.items() if key in model.input_shape.members}
-        return await getattr(client, operation)(Bucket=bucket, **accepted, **fields)
+        return await self._client.send(operation, self._bucket, **fields)
 
     def _retried(self, action: str, path: str, request: Callable[[], Awaitable[Value]]) -> Value:
-        failed = f"Cannot {action} {self.url(path)}"
-        for attempt in range(_ATTEMPTS):
-            if attempt:
-                time.sleep(_FIRST_WAIT_S * 2 ** (attempt - 1) * random.uniform(0.5, 1.5))
-            try:
-                result: Value = sync(self._fs.loop, request)
-                return result
-            except botocore.exceptions.ClientError as error:
-                status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-                code, said = (error.response.get("Error", {}).get(key) or "" for key in ("Code", "Message"))
-                reason = f"the store answered {code} ({said.rstrip('.')})"
-                if (status < 500 or status == 501) and status != 429 and code not in _TRANSIENT_CODES:
-                    remedy = _REMEDIES.get(code, _CHECK_KEYS if status in (401, 403) else "")
-                    raise _Refused(f"{failed}: {reason}. {remedy}".strip(), status, code) from None
-            except _BROKEN_CONNECTION as error:
-                reason = str(error).rstrip(".") or type(error).__name__
-            except botocore.exceptions.NoCredentialsError:
-                raise StorageError(f"{failed}: no credentials were found. {_CHECK_KEYS}") from None
-            except (botocore.exceptions.BotoCoreError, TypeError, ValueError) as error:
-                first_line = " ".join(str(error).split()).partition(": Bucket name must")[0]
-                raise StorageError(f"{failed}: {first_line}. Check the URL and its options.") from None
-        raise StorageError(
-            f"{failed} after {_ATTEMPTS} tries: {reason}. "
-            "Check the endpoint (AWS_ENDPOINT_URL) and the network, then run the same command again."
-        )
+        return self._client.retried(f"Cannot {action} {self.url(path)}", request)
 
     def _call(self, action: str, path: str, operation: str, **fields: Any) -> Any:
         return self._retried(action, path, lambda: self._send(operation, Key=self._key(path), **fields))
@@ -130,7 +79,7 @@ class S3Store(Store):
     def _call_if_present(self, action: str, path: str, operation: str, **fields: Any) -> Any:
         try:
             return self._call(action, path, operation, **fields)
-        except _Refused as refusal:
+        except Refused as refusal:
             if refusal.status == 404:
                 return None
             raise
@@ -154,7 +103,16 @@ class S3Store(Store):
     @staticmethod
     def _entry(path: str, size: int, reply: Mapping[str, Any]) -> Entry:
         # Listings give milliseconds and HEAD gives seconds; whole seconds compare across both.
-        return Entry(path, size, reply["ETag"].strip('"'), float(int(reply["LastModified"].timestamp())))
+        modified = float(int(reply["LastModified"].timestamp()))
+        return Entry(path, size, reply["ETag"].strip('"'), modified, reply.get("StorageClass") or "")
+
+    def is_archived(self, file: Entry) -> bool:
+        if file.tier not in _COLD_CLASSES:
+            return False
+        reply = self._call("read", file.path, "head_object")
+        if file.tier == "INTELLIGENT_TIERING":
+            return bool(reply.get("ArchiveStatus"))
+        return 'ongoing-request="false"' not in reply.get("Restore", "")
 
     def stat(self, path: str) -> Entry | None:
         reply = self._call_if_present("read", path, "head_object") if self._key(path) else None
@@ -178,7 +136,7 @@ class S3Store(Store):
 
         try:
             self._retried("read", file.path, fetch)
-        except _Refused as refusal:
+        except Refused as refusal:
             if refusal.status in (404, 412, 416):
                 raise self.changed(file) from None
             raise
@@ -189,7 +147,7 @@ class S3Store(Store):
     def create(self, path: str, data: bytes) -> bool:
         try:
             self._call("write", path, "put_object", Body=data, IfNoneMatch="*")
-        except _Refused as refusal:
+        except Refused as refusal:
             if refusal.status == 412:
                 # A retry meets its own first try when only the reply was lost.
                 return self.read_whole(path) == data
@@ -207,18 +165,46 @@ class S3Store(Store):
         """S3 has no folders."""
 
     def begin(self, path: str) -> str:
-        return str(self._call("write", path, "create_multipart_upload")["UploadId"])
+        fields = self._class if takes_storage_class(path) else {}
+        return str(self._call("write", path, "create_multipart_upload", **fields)["UploadId"])
 
     def is_open(self, path: str, upload: str) -> bool:
         return self._call_if_present("write", path, "list_parts", UploadId=upload, MaxParts=1) is not None
 
-    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> str:
+    def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> StoredPart:
+        fields = {"Key": self._key(path), "UploadId": upload, "PartNumber": index + 1}
+        crc = base64.b64encode(zlib_ng.crc32(data).to_bytes(4, "big")).decode()
+        if getattr(self._client.settings(self._bucket).config, "request_checksum_calculation", "") != "when_required":
+            fields["ChecksumCRC32"] = crc
+
         async def send() -> Any:
-            fields = {"Key": self._key(path), "UploadId": upload, "PartNumber": index + 1}
             with _Body(data) as body:
                 return await self._send("upload_part", Body=body, **fields)
 
-        return str(self._retried("write", path, send)["ETag"])
+        reply = self._retried("write", path, send)
+        if reply.get("ChecksumCRC32") not in (None, "", crc):
+            raise StorageError(f"{self.url(path)} arrived with another CRC32 than it was sent with. Run again.")
+        # A store that ignores the checksum does not repeat it.
+        return StoredPart(str(reply["ETag"]), checked=reply.get("ChecksumCRC32") == crc)
+
+    def copy_part(self, path: str, upload: str, index: int, source: Store, file: Pinned, span: range) -> str | None:
+        if not isinstance(source, S3Store) or source._bucket in self._refused_copies or not span:
+            return None
+        if len({store._client.settings(store._bucket).endpoint_url for store in (self, source)}) > 1:
+            return None
+        fields = {
+            "CopySource": {"Bucket": source._bucket, "Key": source._key(file.path)},
+            "CopySourceIfMatch": f'"{file.version}"',
+            "CopySourceRange": f"bytes={span.start}-{span.stop - 1}",
+        }
+        if len(span) == file.size:  # S3 takes no range of an object of 5 MB or less.
+            del fields["CopySourceRange"]
+        try:
+            reply = self._call("write", path, "upload_part_copy", UploadId=upload, PartNumber=index + 1, **fields)
+        except Refused:  # These credentials may not read the source. An ordinary copy meets any other cause again.
+            self._refused_copies.add(source._bucket)
+            return None
+        return str(reply["CopyPartResult"]["ETag"])
 
     def flush(self, path: str, upload: str) -> None:
         """A part is durable once it is acknowledged."""
@@ -227,7 +213,7 @@ class S3Store(Store):
         parts = [{"PartNumber": index + 1, "ETag": token} for index, token in enumerate(tokens)]
         try:
             self._call("write", path, "complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
-        except _Refused as refusal:
+        except Refused as refusal:
             # The path was empty before, so a file there now comes from a try whose reply was lost.
             if refusal.code != "NoSuchUpload" or self.stat(path) is None:
                 raise

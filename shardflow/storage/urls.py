@@ -9,17 +9,23 @@ from typing import Any
 from shardflow.errors import StorageError, UsageError
 from shardflow.storage.base import Store
 from shardflow.storage.local import LocalStore
+from shardflow.storage.secrets import Secrets
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
 _PASSWORD = re.compile(r"://[^/:@]*:[^@]*@")
 _S3_CLIENT_OPTIONS = ("region_name", "verify")
 _TEXT_OPTIONS = ("key", "secret", "token", "password", "username", "profile", "account_key", "account_name")
+_TEXT_OPTIONS += ("sas_token", "client_secret", "kms_key")
+_SERVICES = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+_SIGNED = re.compile(
+    r"(?i)^(https?|abfss?|az)://.*\?|://.*[?&][\w-]*(sig|signature|token|key|secret|password|credential)="
+)
 ENVIRONMENT_PREFIX = "env:"
 
 
 def refuse_credentials(url: str) -> None:
     """A URL ends up in messages, manifests and Prefect's database, so it must hold no secret."""
-    if _PASSWORD.search(url) or re.match(r"(?i)(https?|abfss?|az)://.*\?", url):
+    if _PASSWORD.search(url) or _SIGNED.search(url) or re.match(r"(?i)(s3a?|gs|gcs|https?)://[^/]*@", url):
         raise UsageError(
             "A URL holds a password or a signed query. Give credentials through the store's environment "
             "variables, or with --source-option and --destination-option."
@@ -64,12 +70,15 @@ def _open_s3(url: str, root: str, options: dict[str, Any]) -> Store:
 
     if not root:
         raise StorageError(f"{url} names no bucket. Write it as s3://bucket/folder.")
-    refuse_credentials(str(options.get("endpoint_url", "")))
+    for holder in (options, options.get("client_kwargs")):
+        refuse_credentials(str(holder.get("endpoint_url", "")) if isinstance(holder, dict) else "")
     client = {key: options.pop(key) for key in _S3_CLIENT_OPTIONS if key in options}
     try:
         return S3Store(root, {**options, "client_kwargs": {**options.get("client_kwargs", {}), **client}})
-    except (TypeError, ValueError, KeyError) as error:
-        raise UsageError(f"The storage options for {url} are not valid for s3fs: {error}.") from None
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise UsageError(
+            Secrets(options).hide(f"The storage options for {url} are not valid for s3fs: {error}.")
+        ) from None
 
 
 def _open_generic(url: str, scheme: str, options: dict[str, Any]) -> Store:
@@ -77,11 +86,25 @@ def _open_generic(url: str, scheme: str, options: dict[str, Any]) -> Store:
 
     from shardflow.storage.generic import GenericStore
 
+    secrets, service = Secrets(options), _SERVICES.get(scheme)
+    storing = {key: options.pop(key) for key in ("kms_key", "storage_class") if key in options}
+    if storing and not service:
+        raise UsageError(f"{url} is on a store that takes no {' or '.join(storing)}.")
     try:
         filesystem, root = fsspec.core.url_to_fs(url, **options)
     except Exception as error:  # An unknown scheme, a missing package, or the file system's own errors.
-        raise StorageError(f"Cannot open {url}: {str(error).rstrip('.')}. Check the URL and its options.") from error
+        remedy = f"Install shardflow's `{service}` extra." if service and isinstance(error, ImportError) else ""
+        reason = secrets.hide(str(error).rstrip("."))
+        raise StorageError(f"Cannot open {url}: {reason}. {remedy or 'Check the URL and its options.'}") from None
     root = root.rstrip("/") or root
+    if service == "azure":
+        from shardflow.storage.azure import AzureStore
+
+        return AzureStore(url, root, filesystem, secrets, storing)
+    if service == "gcs":
+        from shardflow.storage.gcs import GcsStore
+
+        return GcsStore("gs://", root, filesystem, secrets, storing)
     # What fsspec took off the front (the scheme, and a host if there is one) goes back on in messages.
     front = url.rstrip("/").removesuffix(root)
-    return GenericStore(front if front != url.rstrip("/") else f"{scheme}://", root, filesystem)
+    return GenericStore(front if front != url.rstrip("/") else f"{scheme}://", root, filesystem, secrets)

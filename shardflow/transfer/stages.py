@@ -83,15 +83,16 @@ def preview(partitioned: Partitioned) -> Result:
     for unit in plan.units:
         for parts in batches(unit, window):
             reads = plan_reads(layout, window_slices(layout, parts), partitioned.root, scratch_bytes(unit, window))
-            requests, size = requests + len(reads), size + sum(read.stop - read.start for read in reads)
+            sizes = [read.stop - read.start for read in reads if read.stop > read.start]
+            requests, size = requests + len(sizes), size + sum(sizes)
     files = []
     for file in layout.files:
-        extents = (
-            extent
+        indices = {
+            index
             for wanted in layout.slices_in(file, 0, file.size)
-            for extent in layout.sources.locate(layout.tensors[wanted.tensor], wanted.start, wanted.stop, window)
-        )
-        paths = tuple(layout.sources.files[index].path for index in sorted({extent.file for extent in extents}))
+            for index in layout.sources.files_of(layout.tensors[wanted.tensor], wanted.start, wanted.stop)
+        }
+        paths = tuple(layout.sources.files[index].path for index in sorted(indices))
         files.append(ResultFile(file.path, file.size, reads=paths))
     return partitioned.result("planned", files, read_requests=requests, read_bytes=size)
 

@@ -33,6 +33,8 @@ class PartReceipt(msgspec.Struct, array_like=True):
     number: int
     upload: str
     token: str
+    #: Whether the store compared the part with its checksum.
+    checked: bool = False
 
 
 class Receipt(msgspec.Struct, array_like=True):

@@ -105,11 +105,11 @@ class Worker:
             part, position = placed
             data, upload = buffer[position:][: part.size].data, self._uploads[part.file]
             spans = self._seal(part, data, written.get(part.file, []))
-            token = self._destination.put_part(
+            stored = self._destination.put_part(
                 self._plan.layout.files[part.file].path, upload, part.number, part.start, data
             )
             self._advance(part.size)
-            return PartReceipt(part.file, part.number, upload, token), spans
+            return PartReceipt(part.file, part.number, upload, *stored), spans
 
         threads = REQUESTS_AT_ONCE if self._destination.remote else 1
         for part, spans in in_parallel(store, zip(window, positions(window), strict=False), threads):

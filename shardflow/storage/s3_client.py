@@ -1,0 +1,135 @@
+"""Requests to S3 through s3fs's client. The service's error code decides what happens after a failure."""
+
+import asyncio
+import random
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import aiohttp
+import botocore.exceptions
+import botocore.parsers
+import s3fs
+from fsspec.asyn import sync
+
+from shardflow.errors import StorageError
+from shardflow.storage.secrets import Secrets
+from shardflow.storage.throttle import Throttle
+
+Value = TypeVar("Value")
+
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.1, 10.0
+#: An endpoint that has never answered is more likely wrong than down.
+_TRIES_UNANSWERED, _TRIES, _TRIES_THROTTLED, _TRIES_EXPIRED = 5, 10, 20, 5
+_BROKEN_CONNECTION = (
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
+    botocore.exceptions.IncompleteReadError,
+    botocore.parsers.ResponseParserError,
+    aiohttp.ClientError,
+    asyncio.IncompleteReadError,
+    ConnectionError,
+    TimeoutError,
+)
+_THROTTLED = {"SlowDown", "SlowDownRead", "SlowDownWrite", "Throttling", "ThrottlingException"}
+_THROTTLED |= {"RequestLimitExceeded", "TooManyRequests", "KMS.ThrottlingException"}
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+#: The second line: bytes were changed or lost on their way to the store.
+_TRANSIENT = {"RequestTimeout", "ConditionalRequestConflict", "InternalError", "OperationAborted"}
+_TRANSIENT |= {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch", "IncompleteBody"}
+_CHECK_KEYS = (
+    "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, "
+    "or --source-option and --destination-option) and what they are allowed to do."
+)
+_CHECK_NETWORK = "Check the endpoint (AWS_ENDPOINT_URL) and the network, then run the same command again."
+_REMEDIES = {
+    "NoSuchBucket": "Check the bucket's name and the endpoint (AWS_ENDPOINT_URL). No bucket is ever created.",
+    "NoSuchUpload": "The store dropped an unfinished upload. Run the same command again to redo it.",
+    "InvalidObjectState": "The object is archived. Restore it first.",
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "XMinioStorageFull": "Free some space and run the same command again; finished work is kept.",
+}
+
+
+class Refused(StorageError):
+    """The service's final answer to a request."""
+
+    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+class S3Client:
+    """Shared by all the folders and threads of one side of a job."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        # Retries happen here alone: botocore's and s3fs's would multiply with them, and miss cut bodies.
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": 120}
+        config |= {"connect_timeout": 10, **options.get("config_kwargs", {})}
+        self._options = {**options, "config_kwargs": config, "skip_instance_cache": True}
+        self._secrets = Secrets(options)
+        self._fs = s3fs.S3FileSystem(**self._options)
+        self._defaults = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
+        self._throttle = Throttle()
+        self._answered = False
+        self._renewing = threading.Lock()
+
+    async def _for_bucket(self, bucket: str) -> Any:
+        filesystem = self._fs
+        await filesystem.set_session()
+        return await filesystem.get_s3(bucket)
+
+    def settings(self, bucket: str) -> Any:
+        """botocore's endpoint and config, as the options, the environment and the profile gave them."""
+        return self.retried(f"Cannot reach {bucket}", lambda: self._for_bucket(bucket), sends=False).meta
+
+    async def send(self, operation: str, bucket: str, **fields: Any) -> Any:
+        client = await self._for_bucket(bucket)
+        model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation])
+        accepted = {key: value for key, value in self._defaults.items() if key in model.input_shape.members}
+        return await getattr(client, operation)(Bucket=bucket, **(accepted | fields))
+
+    def _renew(self, stale: Any) -> None:
+        """A new session reads the credentials afresh. Requests under way finish on the old one."""
+        with self._renewing:
+            if self._fs is stale:
+                self._fs = s3fs.S3FileSystem(**self._options)
+
+    def retried(self, failed: str, request: Callable[[], Awaitable[Value]], sends: bool = True) -> Value:
+        """`failed` begins the message of an error."""
+        attempt = 0
+        while True:
+            attempt += 1
+            filesystem, sent = self._fs, self._throttle.wait_for_turn()
+            tries, remedy = _TRIES if self._answered else _TRIES_UNANSWERED, _CHECK_NETWORK
+            try:
+                result: Value = sync(filesystem.loop, request)
+            except botocore.exceptions.ClientError as error:
+                self._answered, tries = True, _TRIES
+                status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+                code, said = (error.response.get("Error", {}).get(key) or "" for key in ("Code", "Message"))
+                reason = self._secrets.hide(f"the store answered {code} ({said.rstrip('.')})")
+                if code in _THROTTLED or status == 429:
+                    self._throttle.refused(sent)
+                    tries, remedy = _TRIES_THROTTLED, "Run the same command again, with fewer --workers."
+                elif code in _EXPIRED or code == "400":  # A reply to HEAD has no body, and so no code.
+                    self._renew(filesystem)
+                    tries, remedy = _TRIES_EXPIRED, "Renew the credentials if they have expired, and run it again."
+                elif (status < 500 or status in (501, 507)) and code not in _TRANSIENT:
+                    remedy = _REMEDIES.get(code, _CHECK_KEYS if status in (401, 403) else "")
+                    raise Refused(f"{failed}: {reason}. {remedy}".strip(), status, code) from None
+            except _BROKEN_CONNECTION as error:
+                reason = self._secrets.hide(str(error).partition("\n")[0].rstrip(".:") or type(error).__name__)
+            except botocore.exceptions.NoCredentialsError:
+                raise StorageError(f"{failed}: no credentials were found. {_CHECK_KEYS}") from None
+            except (botocore.exceptions.BotoCoreError, TypeError, ValueError, RuntimeError) as error:
+                first_line = self._secrets.hide(" ".join(str(error).split()).partition(": Bucket name must")[0])
+                raise StorageError(f"{failed}: {first_line}. Check the URL and its options.") from None
+            else:
+                self._answered = self._answered or sends
+                self._throttle.succeeded()
+                return result
+            if attempt >= tries:
+                raise StorageError(f"{failed} after {attempt} tries: {reason}. {remedy}")
+            time.sleep(min(_FIRST_WAIT_S * 2 ** (attempt - 1), _LONGEST_WAIT_S) * random.uniform(0.5, 1.5))
