@@ -127,7 +127,7 @@ def test_a_wrong_bucket_folder_or_endpoint(s3, tmp_path, monkeypatch):
         shardflow.inspect(f"s3://{s3.bucket}/nowhere")
     with pytest.raises(shardflow.StorageError, match="Invalid bucket name"):
         shardflow.inspect("s3://no such/run")
-    monkeypatch.setattr("shardflow.storage.s3._FIRST_WAIT_S", 0)
+    monkeypatch.setattr("shardflow.storage.s3_client._FIRST_WAIT_S", 0)
     with pytest.raises(shardflow.StorageError, match="Check the endpoint"):
         shardflow.inspect("s3://bucket/run", source_options={"endpoint_url": f"http://127.0.0.1:{servers.free_port()}"})
 

@@ -9,15 +9,17 @@ from collections.abc import Iterable
 from zlib_ng import zlib_ng
 
 from shardflow.checkpoint.model import Checksum
-from shardflow.errors import CheckpointError
+from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.formats.torch_archive.limits import MAX_DIRECTORY_BYTES, MAX_RECORDS, too_large
 from shardflow.storage.base import Entry, Store
-from shardflow.text import KIB, format_size
+from shardflow.text import KIB, MIB, format_size
 
 ALIGNMENT = 64
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_SIGNATURE = b"PK\x03\x04"
 HAS_DESCRIPTOR = 0x08
 _BLOCK_BYTES = 64 * KIB
+_SAVE_AGAIN = "load it and save it again with torch.save: torch.save(torch.load(path), new_path)"
 _LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
@@ -49,6 +51,9 @@ class HeaderReader(io.RawIOBase):
         return data
 
     def read(self, size: int = -1, /) -> bytes:
+        """zipfile reads only the directory and its end."""
+        if min(self._file.size if size < 0 else size, self._file.size - self._position) > MAX_DIRECTORY_BYTES:
+            raise too_large("the size of its zip directory", f"{MAX_DIRECTORY_BYTES // MIB} MiB")
         data = self.at(self._position, self._file.size if size < 0 else size)
         self._position += len(data)
         return data
@@ -70,10 +75,14 @@ def read_directory(reader: HeaderReader, size: int) -> tuple[str, dict[str, Chec
         with zipfile.ZipFile(reader) as archive:
             infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
             end = archive.start_dir
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error):
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error):
+        if _LEGACY_MAGIC in reader.at(0, 64):
+            raise UnsupportedError(f"it is in torch's old non-zip format; {_SAVE_AGAIN}") from None
         raise CheckpointError(_why_not_a_zip(reader.at(0, 64), size)) from None
+    if len(infos) > MAX_RECORDS:
+        raise too_large("the number of its records", MAX_RECORDS)
     if any(info.compress_type != zipfile.ZIP_STORED for info in infos):
-        raise CheckpointError("it was compressed after it was saved; load it and save it again with torch.save")
+        raise UnsupportedError(f"it was compressed after it was saved; {_SAVE_AGAIN}")
     if not infos or infos[0].header_offset < 0:
         raise CheckpointError("its zip directory does not match its content")
     limits = [*(info.header_offset for info in infos[1:]), end]
@@ -92,8 +101,6 @@ def _why_not_a_zip(start: bytes, size: int) -> str:
         return "it is empty"
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run `git lfs pull`"
-    if _LEGACY_MAGIC in start:
-        return "it is in torch's old non-zip format; load it and save it again with torch.save"
     if start.startswith(LOCAL_SIGNATURE):
         return f"it is cut short or damaged: it ends after {format_size(size)} with no valid zip directory"
     return "it was not written by torch.save"
