@@ -1,11 +1,10 @@
 """The verbs as typed functions. The command line and the flows take the same parameters."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardflow import defaults
-from shardflow.orchestration import api_is_configured, as_references
+from shardflow.orchestration import wants_flow
 from shardflow.transfer import stages
 from shardflow.transfer.inspection import CheckpointInfo, describe, read_bytes
 from shardflow.transfer.job import Job, Location, Source, StorageOptions, export_job, reshape_job
@@ -95,17 +94,12 @@ def reshape(
 
 def _convert(make_job: Callable[..., Job], prefect: bool | None, **parameters: Any) -> Result:
     job = make_job(**parameters)  # Checked here, before Prefect can record anything.
-    if not (api_is_configured() if prefect is None else prefect):
+    if not wants_flow(prefect):
         return stages.convert(job)
-    from shardflow.flows.convert import run_flow
+    from shardflow.flows.base import run_flow
 
-    plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in parameters.items()}
-    for key in plain.keys() & defaults.REPEATED:
-        plain[key] = [plain[key]] if isinstance(plain[key], str) else list(plain[key] or ())
-    if plain.get("dtype"):
-        plain["dtype"] = str(plain["dtype"])
-    with as_references(job.source.options) as reading, as_references(job.destination_options) as writing:
-        return run_flow(job.verb, plain | {"source_options": reading, "destination_options": writing})
+    result: Result = run_flow(job.verb, parameters)
+    return result
 
 
 def inspect(

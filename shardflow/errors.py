@@ -16,6 +16,10 @@ class CheckpointError(ShardflowError):
     """The source is missing, damaged or ambiguous, or its layout is not supported."""
 
 
+class IncompleteCheckpointError(CheckpointError):
+    """Files are missing or cut short, as they are while a checkpoint is being written."""
+
+
 class UnsupportedError(CheckpointError):
     """Nothing shows the source to be damaged, but it cannot be read, or not without another option."""
 
@@ -30,3 +34,7 @@ class PlacementError(ShardflowError):
 
 class DestinationError(ShardflowError):
     """The destination holds something else, overlaps the source, or is in use by another run."""
+
+
+class DestinationBusyError(DestinationError):
+    """Another run is writing to the destination."""

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from shardflow import CheckpointInfo, Result
 
 _ROWS_SHOWN = 40
+_FORMAT_NAMES = {
+    "deepspeed": "DeepSpeed",
+    "universal": "DeepSpeed Universal",
+    "dcp": "PyTorch DCP",
+    "torch": "torch.save",
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -75,15 +81,16 @@ def show_result(result: "Result") -> None:
 
 def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:
     trainable = "" if info.trainable_parameters is None else f" ({info.trainable_parameters:,} trainable)"
+    has_ranks = info.format in ("deepspeed", "dcp")
     facts = {
-        "format": f"DeepSpeed {info.deepspeed_version or ''}".strip(),
-        "topology": f"{info.topology} ({counted(info.topology.world_size, 'rank')})",
+        "format": f"{_FORMAT_NAMES.get(info.format, info.format)} {info.deepspeed_version or ''}".strip(),
+        "topology": f"{info.topology} ({counted(info.topology.world_size, 'rank')})" if has_ranks else None,
         "ZeRO stage": info.zero_stage,
         "precision": info.precision,
         "step": info.step,
         "global batch": info.global_batch_size,
         "parameters": f"{info.parameters:,}{trainable}",
-        "rank files": f"{info.files:,} ({format_size(info.size)})",
+        "files": f"{info.files:,} ({format_size(info.size)})",
     }
     show(info.url)
     _table([(label, str(value)) for label, value in facts.items() if value is not None])

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, Self
 
 import msgspec
 
-from shardflow.errors import CheckpointError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError
 from shardflow.text import KIB, MIB
 
 STATE_FOLDER = ".shardflow"
@@ -119,7 +119,7 @@ class Store(ABC):
         return [*listing.files.values(), *(file for files in below for file in files)]
 
     def changed(self, file: Pinned) -> CheckpointError:
-        return CheckpointError(
+        return IncompleteCheckpointError(
             f"{self.url(file.path)} was replaced or removed while it was being read. "
             "Wait until the job that writes it has finished, then run the command again."
         )

@@ -52,6 +52,8 @@ def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
 def _resolve(key: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
+    if key == "block" or value.startswith("block:"):
+        raise UsageError(f"The storage option {key} names a Prefect block, which only a flow can read. Pass --prefect.")
     if value.startswith(ENVIRONMENT_PREFIX):
         name = value.removeprefix(ENVIRONMENT_PREFIX)
         if name not in os.environ:

@@ -2,14 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from shardflow.errors import DestinationError
 from shardflow.formats.outline import Outline
 from shardflow.storage.base import Entry, Store, is_inside
 from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
-from shardflow.transfer.manifest import Manifest, manifest_path, read_manifest
+from shardflow.transfer.manifest import Manifest, ManifestFile, manifest_path, read_manifest
 
 _NOT_CONTENT = re.compile(r"\.shardflow|\.DS_Store|\.(git)?keep|lost\+found|Thumbs\.db|desktop\.ini")
 
@@ -47,18 +47,29 @@ def refuse_overlap(destination: Store, outline: Outline, given: Store, root: Sto
         )
 
 
-def finished_result(store: Store, outline: Outline, fingerprint: str) -> Manifest | None:
+def finished_result(store: Store, folder: str, fingerprint: str) -> Manifest | None:
     """The manifest, if this very result is there and none of its files was touched since."""
-    manifest = read_manifest(store, outline.folder)
+    manifest = read_manifest(store, folder)
     if manifest is None or manifest.fingerprint != fingerprint:
         return None
-    present = list_around(store, (file.path for file in outline.layout.files))
-    written = present[manifest_path(outline.folder)].modified
-    intact = all(
-        (found := present.get(file.path)) and found.size == file.size and found.modified <= written
-        for file in outline.layout.files
+    present = list_around(
+        store, (manifest_path(folder), *(file.path for file in manifest.files if is_inside(file.path)))
     )
-    return manifest if intact else None
+    return manifest if len(untouched(manifest, present)) == len(manifest.files) else None
+
+
+def untouched(manifest: Manifest, present: Mapping[str, Entry]) -> list[ManifestFile]:
+    """The files that are still the very versions which the manifest describes."""
+    written = present.get(manifest_path(manifest.folder))
+    return [
+        file
+        for file in manifest.files
+        if written
+        and (found := present.get(file.path))
+        and found.size == file.size
+        and file.version in ("", found.version)
+        and found.modified <= written.modified
+    ]
 
 
 def refuse_other_content(store: Store) -> None:

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from shardflow.checkpoint.casting import cast_into, values_of
+from shardflow.checkpoint.casting import cast_into
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.transfer.reads import Buffer
 
@@ -24,7 +25,7 @@ class Mismatch(NamedTuple):
 
 
 def numbers(data: Buffer, dtype: str) -> NDArray[Any]:
-    return values_of(data, dtype)
+    return data.view(getattr(ml_dtypes, dtype, None) or np.dtype(dtype))
 
 
 def _bits(data: Buffer, dtype: str) -> NDArray[Any]:

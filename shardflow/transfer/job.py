@@ -61,7 +61,8 @@ class Source:
 @dataclass(frozen=True)
 class Job:
     source: Source
-    target: Export | Reshape
+    #: None copies the files as they are.
+    target: Export | Reshape | None
     destination: str
     workers: int
     memory: int
@@ -71,7 +72,7 @@ class Job:
 
     @property
     def verb(self) -> str:
-        return "reshape" if isinstance(self.target, Reshape) else "export"
+        return "migrate" if self.target is None else "reshape" if isinstance(self.target, Reshape) else "export"
 
 
 def export_job(
@@ -148,8 +149,12 @@ def reshape_job(
     return _job(target, **common)
 
 
+def migrate_job(**common: Any) -> Job:
+    return _job(None, **common)
+
+
 def _job(
-    target: Export | Reshape,
+    target: Export | Reshape | None,
     *,
     destination: Location,
     workers: int,

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import msgspec
 import psutil
 
-from shardflow.errors import DestinationError, ShardflowError
+from shardflow.errors import DestinationBusyError, DestinationError, ShardflowError
 from shardflow.storage.base import STATE_FOLDER, Store
 
 _FOLDER = f"{STATE_FOLDER}/lease"
@@ -80,7 +80,7 @@ class Lease:
     def _refuse_if_held(self, numbers: list[int]) -> None:
         for holder in map(self._read, numbers):
             if holder and self._is_live(holder):
-                raise DestinationError(
+                raise DestinationBusyError(
                     f"Another run (process {holder.pid} on {holder.host}) is writing to {self._store.url()}.\n"
                     f"Wait for it, or choose another destination. A dead run's claim ends in {_LIFETIME_S:.0f} s."
                 )
@@ -94,7 +94,7 @@ class Lease:
         self._refuse_if_held(older)
         self._number = max(older, default=0) + 1
         if not self._store.create(f"{_FOLDER}/{self._number}", self._content()):
-            raise DestinationError(f"Another run has just started to write to {self._store.url()}. Wait for it.")
+            raise DestinationBusyError(f"Another run has just started to write to {self._store.url()}. Wait for it.")
         try:
             others = [number for number in self._numbers() if number != self._number]
             self._refuse_if_held(others)

@@ -31,6 +31,8 @@ class ManifestFile(msgspec.Struct):
     path: str
     size: int
     crc32: str
+    #: What the store called this version of the file, to tell later whether it is still the same.
+    version: str = ""
 
 
 class Manifest(msgspec.Struct):

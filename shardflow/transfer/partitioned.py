@@ -1,17 +1,33 @@
-"""A job that is planned and ready to run."""
+"""A job that is planned and ready to run, and what it expects of its destination."""
 
+import dataclasses
 import time
 from typing import Any
 
 from shardflow.formats.outline import Outline
-from shardflow.storage.base import Store
+from shardflow.storage.base import Entry, Store
+from shardflow.transfer import destination as places
+from shardflow.transfer.checksums import SourceChecks, Spans, by_file, check_sources
 from shardflow.transfer.job import Job
+from shardflow.transfer.manifest import (
+    MANIFEST_VERSION,
+    Manifest,
+    ManifestFile,
+    ManifestSource,
+    SourceVersion,
+    write_manifest,
+)
 from shardflow.transfer.plan import Plan
 from shardflow.transfer.result import Result, ResultFile, Status
+from shardflow.transfer.state import Receipt
+from shardflow.version import VERSION
 
 
 class Partitioned:
-    """The outcome of the partition stage. A plain class, so that Prefect does not walk the plan."""
+    """The outcome of the partition stage. A plain class, so that Prefect does not walk the plan.
+
+    A run calls the methods in the order in which they stand. A copy overrides them.
+    """
 
     def __init__(
         self,
@@ -25,6 +41,51 @@ class Partitioned:
     ) -> None:
         self.job, self.root, self.tag, self.destination = job, root, tag, destination
         self.outline, self.plan, self.started = outline, plan, started
+        self.checks = SourceChecks()
+        #: Each target file's CRC32, by its index.
+        self.crcs: dict[int, int] = {}
+
+    def finished(self) -> Manifest | None:
+        return places.finished_result(self.destination, self.outline.folder, self.plan.fingerprint)
+
+    def refuse_other_content(self) -> None:
+        places.refuse_other_content(self.destination)
+
+    def check(self, receipts: list[Receipt]) -> None:
+        """Before anything in the destination changes."""
+        self.checks = check_sources(self.plan.layout.sources, (s for r in receipts for s in r.read), self.root)
+        written = by_file(span for receipt in receipts for span in receipt.written)
+        self.crcs = {
+            index: Spans(written[index]).crc(0, file.size) for index, file in enumerate(self.plan.layout.files)
+        }
+
+    def withdraw(self) -> None:
+        places.withdraw_older_result(self.destination, self.outline)
+
+    def confirm(self, completed: dict[int, Entry], receipts: list[Receipt]) -> None:
+        """After some files have appeared: first the data, then the entry points."""
+
+    def manifest(self, present: dict[str, Entry]) -> Manifest:
+        job, outline, layout = self.job, self.outline, self.plan.layout
+        versions = [SourceVersion(file.path, file.size, file.version) for file in layout.sources.files]
+        return Manifest(
+            format_version=MANIFEST_VERSION,
+            shardflow_version=VERSION,
+            verb=job.verb,
+            fingerprint=self.plan.fingerprint,
+            source=ManifestSource(self.plan.source, self.tag, versions, self.checks),
+            options=dataclasses.asdict(job.target) | dataclasses.asdict(job.source.reading) if job.target else {},
+            folder=outline.folder,
+            files=[
+                ManifestFile(file.path, file.size, f"{self.crcs[index]:08x}", present[file.path].version)
+                for index, file in enumerate(layout.files)
+            ],
+            notes=outline.notes,
+            warnings=outline.warnings,
+        )
+
+    def seal(self, manifest: Manifest) -> None:
+        write_manifest(self.destination, manifest)
 
     def result(self, status: Status, files: list[ResultFile], **details: Any) -> Result:
         return Result(

@@ -9,9 +9,7 @@ from shardflow.storage.base import STATE_FOLDER, is_inside
 from shardflow.threads import in_parallel
 from shardflow.transfer import destination as places
 from shardflow.transfer.lease import Lease
-from shardflow.transfer.manifest import (
-    Manifest,
-)
+from shardflow.transfer.manifest import Manifest
 from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.plan import Plan, check_memory
 from shardflow.transfer.progress import Progress
@@ -27,7 +25,7 @@ class Run:
 
     def __init__(self, partitioned: Partitioned) -> None:
         self._partitioned = partitioned
-        self._job, self._outline, self._store = partitioned.job, partitioned.outline, partitioned.destination
+        self._job, self._store = partitioned.job, partitioned.destination
         self._state = RunState(self._store)
         self._lease = Lease(self._store, on_lost=self.cancel)
         self._worker: Worker | None = None
@@ -37,7 +35,10 @@ class Run:
         self._uploads: list[str] = []
         self._completed: set[int] = set()
         self._resumed: set[int] = set()
+        self._progress: Progress | None = None
         self.pending: list[int] = []
+        #: Units that need the pending ones' CRCs. Publishing does those that are still left.
+        self.closing: list[int] = []
         job = self._job
         options = job.source.options, job.destination_options
         self.ticket = Ticket(self._lease.run, this_process(), self._store.url(), job.memory, job.workers, *options)
@@ -49,6 +50,12 @@ class Run:
     def cancel(self) -> None:
         if self._worker:
             self._worker.cancel()
+
+    def credit(self, unit: int) -> None:
+        """Count a unit that another process has done."""
+        if self._worker and self._progress:
+            self._worker.raise_if_cancelled()
+            self._progress.advance(sum(part.size for part in self._plan.units[unit]))
 
     def __enter__(self) -> Self:
         self._look()  # Before the lease, so that a refused destination is not touched at all.
@@ -73,10 +80,10 @@ class Run:
             self._leave(error)
 
     def _look(self) -> None:
-        self._finished = places.finished_result(self._store, self._outline, self._plan.fingerprint)
+        self._finished = self._partitioned.finished()
         ours = self._state.publishing and self._state.belongs_to(self._plan.fingerprint)
         if not (self._finished or self._job.overwrite or ours):
-            places.refuse_other_content(self._store)
+            self._partitioned.refuse_other_content()
 
     def _prepare(self) -> None:
         stored = self._state.plan() if self._state.belongs_to(self._plan.fingerprint) else None
@@ -92,8 +99,10 @@ class Run:
             self._uploads = in_parallel(self._store.begin, [file.path for file in self._plan.layout.files])
             self._state.save_uploads(self._uploads)
         self.pending = [unit for unit in range(self._plan.closing) if unit not in self._resumed]
+        self.closing = [unit for unit in range(self._plan.closing, len(self._plan.units)) if unit not in self._resumed]
         done = sum(part.size for unit in self._resumed for part in self._plan.units[unit])
-        stores, advance = (self._partitioned.root, self._store), Progress(done, self._plan.size).advance
+        self._progress = Progress(done, self._plan.size)
+        stores, advance = (self._partitioned.root, self._store), self._progress.advance
         self._worker = Worker(self._plan, self._uploads, stores, self._job.memory, self._job.workers, advance)
         workers[self.ticket.run] = self._worker
 
@@ -124,7 +133,7 @@ class Run:
         status: Status = "unchanged" if self._finished else "written"
         manifest = self._finished
         if manifest is None:
-            publisher = Publisher(self._partitioned, self._uploads, self._resumed, self._completed)
+            publisher = Publisher(self._partitioned, self._uploads, self._completed)
             manifest = publisher.publish(worker_for(self.ticket), self._lease)
         files = [ResultFile(file.path, file.size, file.crc32) for file in manifest.files]
         return self._partitioned.result(status, files, units_resumed=len(self._resumed))

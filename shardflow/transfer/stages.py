@@ -5,7 +5,6 @@ import time
 
 from shardflow.errors import DestinationError
 from shardflow.formats import registry
-from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
 from shardflow.threads import in_parallel
@@ -30,7 +29,7 @@ class Discovered:
 
 
 class Validated:
-    def __init__(self, discovered: Discovered, checkpoint: DeepSpeedCheckpoint) -> None:
+    def __init__(self, discovered: Discovered, checkpoint: registry.AnyCheckpoint) -> None:
         self.discovered, self.checkpoint = discovered, checkpoint
 
 
@@ -49,6 +48,7 @@ def validate(discovered: Discovered) -> Validated:
 def partition(job: Job, validated: Validated) -> Partitioned:
     """Lay out the target files and cut the job into work units. Nothing is written."""
     discovered, checkpoint = validated.discovered, validated.checkpoint
+    assert job.target is not None
     outline = registry.lay_out(checkpoint, job.target, job.source.reading, discovered.root, job.source.options)
     outline.warnings[:0] = checkpoint.warnings
     destination = open_store(job.destination, job.destination_options)
@@ -73,9 +73,9 @@ def preview(partitioned: Partitioned) -> Result:
     """A dry run's answer: the files, what each reads, and what the reading will cost."""
     job, plan, outline = partitioned.job, partitioned.plan, partitioned.outline
     layout, window = plan.layout, window_bytes(job.memory, job.workers)
-    if not job.overwrite and not places.finished_result(partitioned.destination, outline, plan.fingerprint):
+    if not job.overwrite and not partitioned.finished():
         try:
-            places.refuse_other_content(partitioned.destination)
+            partitioned.refuse_other_content()
         except DestinationError as refusal:
             outline.warnings.append(f"A real run would stop: {refusal}")
             logger.warning(outline.warnings[-1])

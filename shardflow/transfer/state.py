@@ -95,8 +95,8 @@ class RunState:
             if receipt and all(uploads[part.file : part.file + 1] == [part.upload] for part in receipt.parts)
         }
 
-    def require_receipts(self, uploads: list[str], units: int) -> list[Receipt]:
-        receipts = self.receipts(uploads)
+    def require(self, receipts: dict[int, Receipt], units: int) -> list[Receipt]:
+        """Those of the first `units`."""
         if absent := [unit for unit in range(units) if unit not in receipts]:
             raise DestinationError(
                 f"{self._store.url(_RECEIPTS)} has no receipt for {len(absent)} of {units} work units, "

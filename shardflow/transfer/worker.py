@@ -11,13 +11,16 @@ from zlib_ng import zlib_ng
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.layout import Layout, Slice
 from shardflow.errors import ShardflowError
-from shardflow.storage.base import Store
+from shardflow.storage.base import Store, StoredPart
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.budget import Budget
-from shardflow.transfer.checksums import Span, Spans
+from shardflow.transfer.checksums import Span, Spans, by_file
+from shardflow.transfer.digests import record_edges, spans_of
 from shardflow.transfer.plan import PART_ALIGNMENT, Part, Plan, batches, window_bytes
 from shardflow.transfer.reads import Buffer, perform_reads, plan_reads
 from shardflow.transfer.state import PartReceipt, Receipt, RunState
+
+Stored = tuple[StoredPart, list[Span]]
 
 
 class Cancelled(ShardflowError):
@@ -58,6 +61,8 @@ class Worker:
         self._window = window_bytes(memory, workers)
         self._budget = Budget(memory, workers)
         self._cancelled = threading.Event()
+        self._written: Mapping[int, list[Span]] | None = None
+        self._written_lock = threading.Lock()
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -67,9 +72,22 @@ class Worker:
         self.cancel()
         self._budget.wait_until_idle()
 
-    def run(self, unit: int, written: Mapping[int, list[Span]] | None = None) -> None:
-        """Store a unit's parts, then its receipt. A closing unit needs what was `written` to its files."""
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise Cancelled("The run was stopped.")
+
+    def _written_so_far(self) -> Mapping[int, list[Span]]:
+        with self._written_lock:
+            if self._written is None:
+                state = RunState(self._destination)
+                receipts = state.require(state.receipts(self._uploads), self._plan.closing)
+                self._written = by_file(span for receipt in receipts for span in receipt.written)
+            return self._written
+
+    def run(self, unit: int) -> None:
+        """Store a unit's parts, then its receipt. A closing unit needs the receipts of all that are not."""
         parts = self._plan.units[unit]
+        written = self._written_so_far() if unit >= self._plan.closing else {}
         windows = list(batches(parts, self._window))
         allowance = scratch_bytes(parts, self._window)
         receipt = Receipt(unit)
@@ -77,10 +95,12 @@ class Worker:
             size = max(positions(window)[-1] for window in windows)
             buffer, scratch = np.split(np.empty(size + allowance, np.uint8), [size])
             for window in windows:
-                if self._cancelled.is_set():
-                    raise Cancelled("The run was stopped.")
-                receipt.read += self._assemble(window, buffer, scratch)
-                self._store(window, buffer, receipt, written or {})
+                self.raise_if_cancelled()
+                if self._plan.verbatim:
+                    self._store(window, buffer, receipt, self._copy)
+                else:
+                    receipt.read += self._assemble(window, buffer, scratch)
+                    self._store(window, buffer, receipt, lambda part, data: self._put(part, data, written))
             del buffer, scratch
             for file in {part.file for part in parts}:
                 self._destination.flush(self._plan.layout.files[file].path, self._uploads[file])
@@ -100,21 +120,38 @@ class Worker:
         reads = plan_reads(layout, slices, self._source, len(scratch))
         return perform_reads(layout, reads, self._source, buffer, scratch)
 
-    def _store(self, window: list[Part], buffer: Buffer, receipt: Receipt, written: Mapping[int, list[Span]]) -> None:
+    def _store(
+        self, window: list[Part], buffer: Buffer, receipt: Receipt, send: Callable[[Part, memoryview], Stored]
+    ) -> None:
         def store(placed: tuple[Part, int]) -> tuple[PartReceipt, list[Span]]:
             part, position = placed
-            data, upload = buffer[position:][: part.size].data, self._uploads[part.file]
-            spans = self._seal(part, data, written.get(part.file, []))
-            stored = self._destination.put_part(
-                self._plan.layout.files[part.file].path, upload, part.number, part.start, data
-            )
+            stored, spans = send(part, buffer[position:][: part.size].data)
             self._advance(part.size)
-            return PartReceipt(part.file, part.number, upload, *stored), spans
+            return PartReceipt(part.file, part.number, self._uploads[part.file], *stored), spans
 
-        threads = REQUESTS_AT_ONCE if self._destination.remote else 1
-        for part, spans in in_parallel(store, zip(window, positions(window), strict=False), threads):
+        remote = self._destination.remote or (self._plan.verbatim and self._source.remote)
+        placed = zip(window, positions(window), strict=False)
+        for part, spans in in_parallel(store, placed, REQUESTS_AT_ONCE if remote else 1):
             receipt.parts.append(part)
             receipt.written += spans
+
+    def _upload(self, part: Part, data: memoryview) -> StoredPart:
+        path = self._plan.layout.files[part.file].path
+        return self._destination.put_part(path, self._uploads[part.file], part.number, part.start, data)
+
+    def _put(self, part: Part, data: memoryview, written: Mapping[int, list[Span]]) -> Stored:
+        spans = self._seal(part, data, written.get(part.file, []))
+        return self._upload(part, data), spans
+
+    def _copy(self, part: Part, data: memoryview) -> Stored:
+        """A part that the service copies by itself has no CRCs yet."""
+        file, upload = self._plan.layout.sources.files[part.file], self._uploads[part.file]
+        span = range(part.start, part.stop)
+        if token := self._destination.copy_part(file.path, upload, part.number, self._source, file, span):
+            return StoredPart(token), []
+        if part.size:
+            self._source.read_into(file, part.start, data)
+        return self._upload(part, data), spans_of(part.file, part.start, data, record_edges(file))
 
     def _seal(self, part: Part, data: memoryview, earlier: list[Span]) -> list[Span]:
         """Checksum a part, cut at its records' ends. In a file's last part, fill in the records' CRCs."""

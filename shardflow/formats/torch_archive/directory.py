@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from zlib_ng import zlib_ng
 
 from shardflow.checkpoint.model import Checksum
-from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.torch_archive.limits import MAX_DIRECTORY_BYTES, MAX_RECORDS, too_large
 from shardflow.storage.base import Entry, Store
 from shardflow.text import KIB, MIB, format_size
@@ -19,7 +19,7 @@ LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_SIGNATURE = b"PK\x03\x04"
 HAS_DESCRIPTOR = 0x08
 _BLOCK_BYTES = 64 * KIB
-_SAVE_AGAIN = "load it and save it again with torch.save: torch.save(torch.load(path), new_path)"
+_SAVE_AGAIN = "load it and save it again with torch.save(torch.load(OLD, weights_only=True), NEW)"
 _LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
@@ -78,7 +78,7 @@ def read_directory(reader: HeaderReader, size: int) -> tuple[str, dict[str, Chec
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error):
         if _LEGACY_MAGIC in reader.at(0, 64):
             raise UnsupportedError(f"it is in torch's old non-zip format; {_SAVE_AGAIN}") from None
-        raise CheckpointError(_why_not_a_zip(reader.at(0, 64), size)) from None
+        raise _not_a_zip(reader.at(0, 64), size) from None
     if len(infos) > MAX_RECORDS:
         raise too_large("the number of its records", MAX_RECORDS)
     if any(info.compress_type != zipfile.ZIP_STORED for info in infos):
@@ -96,14 +96,16 @@ def read_directory(reader: HeaderReader, size: int) -> tuple[str, dict[str, Chec
     return infos[0].filename.partition("/")[0], records
 
 
-def _why_not_a_zip(start: bytes, size: int) -> str:
+def _not_a_zip(start: bytes, size: int) -> CheckpointError:
     if not size:
-        return "it is empty"
+        return IncompleteCheckpointError("it is empty")
     if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; run `git lfs pull`"
+        return CheckpointError("it is a Git LFS pointer; run `git lfs pull`")
     if start.startswith(LOCAL_SIGNATURE):
-        return f"it is cut short or damaged: it ends after {format_size(size)} with no valid zip directory"
-    return "it was not written by torch.save"
+        return IncompleteCheckpointError(
+            f"it is cut short or damaged: it ends after {format_size(size)} with no valid zip directory"
+        )
+    return CheckpointError("it was not written by torch.save")
 
 
 def _data_offsets(reader: HeaderReader, infos: list[zipfile.ZipInfo], limits: list[int]) -> Iterable[int]:
