@@ -8,12 +8,15 @@ from shardflow.checkpoint.model import SourceFile
 
 MANIFEST_NAME = "shardflow-manifest.json"
 
+TOKENIZER_FILES = re.compile(
+    r"tokenizer(_config\.json|\.json|\.model(\.v\d+)?)|special_tokens_map\.json|added_tokens\.json"
+    r"|vocab\.(json|txt)|merges\.txt|(spiece|spm|sentencepiece\.bpe|tiktoken)\.model|[\w.-]+\.tiktoken"
+    r"|tekken\.json|chat_template\.(jinja|json)|tokenization_\w+\.py"
+)
 #: What transformers needs beside the weights: configs, tokenizers, processors and remote code.
 MODEL_FILES = re.compile(
-    r"(generation_|tokenizer_|processor_|(video_)?preprocessor_)?config\.json"
-    r"|tokenizer(\.json|\.model(\.v\d+)?)|special_tokens_map\.json|added_tokens\.json"
-    r"|vocab\.(json|txt)|merges\.txt|(spiece|spm|sentencepiece\.bpe|tiktoken)\.model|[\w.-]+\.tiktoken"
-    r"|tekken\.json|chat_template\.(jinja|json)|(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"
+    rf"(generation_|processor_|(video_)?preprocessor_)?config\.json|{TOKENIZER_FILES.pattern}"
+    r"|(configuration|modeling|(image_)?processing)_\w+\.py"
 )
 
 _NOT_CARRIED = re.compile(
