@@ -1,0 +1,1 @@
+"""Profiler traces: reading them, and saying where each step's time went."""

@@ -1,0 +1,66 @@
+"""What a kernel's or an operator's name says about it."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+from shardflow.errors import UsageError
+
+# Case matters: `FuncClamp` holds the same letters. DeepEP's namespace is `deep_ep` or `dpsk::ep`.
+_COMMUNICATION_KERNEL = re.compile(
+    r"nccl|NCCL|Nccl|(?<![A-Za-z])(?i:[rx]ccl|oneccl|msccl)|[RX]ccl|ep::int(?:er|ra)node"
+)
+# The first that is found decides: `reducescatter` also holds `reduce` and `scatter`.
+_KINDS = {
+    "epinternode": "all_to_all",
+    "epintranode": "all_to_all",
+    "barrier": "barrier",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "sendrecv": "send_recv",
+    "broadcast": "broadcast",
+    "send": "send",
+    "recv": "recv",
+    "gather": "gather",
+    "scatter": "scatter",
+    "reduce": "reduce",
+}
+POINT_TO_POINT = ("send", "recv", "send_recv")
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
+
+
+@functools.lru_cache(maxsize=4096)
+def kind_of(name: str) -> str | None:
+    letters = re.sub(r"[^a-z]", "", re.split(r"[(<]", name, maxsplit=1)[0].lower())
+    return next((kind for word, kind in _KINDS.items() if word in letters), None)
+
+
+class Patterns:
+    """The names that count as communication: the known ones, and those that the user adds."""
+
+    def __init__(self, added: Sequence[str] = ()) -> None:
+        self._added = [self._compiled(pattern) for pattern in added]
+        self.matched: set[str] = set()
+
+    @staticmethod
+    def _compiled(pattern: str) -> re.Pattern[str]:
+        try:
+            compiled = re.compile(pattern, re.IGNORECASE)
+        except (re.error, TypeError, OverflowError, RecursionError) as error:
+            raise UsageError(
+                f"--communication takes a regular expression such as 'my_all_?reduce', not {pattern!r} ({error}). "
+                "It may match any part of a name, so it needs no * around it."
+            ) from None
+        if compiled.search(""):
+            raise UsageError(f"--communication {pattern!r} matches every name. Give a part of the kernel's name.")
+        return compiled
+
+    def is_added(self, name: str) -> bool:
+        found = {pattern.pattern for pattern in self._added if pattern.search(name)}
+        self.matched |= found
+        return bool(found)
+
+    def is_communication_kernel(self, name: str) -> bool:
+        return self.is_added(name) or bool(_COMMUNICATION_KERNEL.search(name))

@@ -1,0 +1,42 @@
+"""Streams a trace file into a `Trace`. The content decides the format, not the name."""
+
+import itertools
+
+from shardflow.profiling.names import Patterns
+from shardflow.profiling.readers.json_events import JsonEvents
+from shardflow.profiling.readers.kineto import read_kineto
+from shardflow.profiling.readers.paddle import read_paddle_json
+from shardflow.profiling.readers.streams import Damage, as_utf8, content_of
+from shardflow.profiling.trace import NotATrace, Trace, Unreadable
+from shardflow.storage.base import Entry, Store
+
+# Field 1 is the schema's version, such as 1.0.2.
+_PROTOBUF_START = b"\x0a\x051."
+
+
+def read_trace(store: Store, file: Entry, patterns: Patterns) -> tuple[Trace, Damage]:
+    damage = Damage()
+    content = content_of(store, file, damage)
+    first = next(content, b"")
+    if not first:
+        raise Unreadable("is damaged at its very start" if file.size else "is empty")
+    chunks = itertools.chain([first], content)
+    name = file.name.lower()
+    if first.startswith(_PROTOBUF_START):
+        from shardflow.profiling.readers.paddle_protobuf import read_paddle_protobuf
+
+        trace = read_paddle_protobuf(chunks, patterns, damage)
+    elif name.endswith((".pb", ".pb.gz")):
+        raise NotATrace("is not a profile in Paddle's protobuf format")
+    else:
+        events = JsonEvents(as_utf8(chunks), damage)
+        is_paddle = "paddle_trace" in name or not events.header.keys().isdisjoint({"span_indx", "span_index"})
+        trace = read_paddle_json(events, patterns) if is_paddle else read_kineto(events, patterns)
+        if not trace.size and events.is_bare_list:
+            raise NotATrace("is a JSON list with no events of torch's or Paddle's profiler")
+    damage.skipped += trace.events_without_time
+    if not trace.size:
+        raise Unreadable(
+            "is cut off before its first event" if damage.cut_off else "holds no steps, kernels or operators"
+        )
+    return trace, damage

@@ -1,0 +1,99 @@
+"""A file's content as chunks of bounded size: fetched by range, unpacked, and put in UTF-8."""
+
+import codecs
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from shardflow.storage.base import Entry, Store
+from shardflow.text import MIB, counted
+
+CHUNK_BYTES = MIB
+#: The most that one event, or one value outside the events, may take.
+MAX_VALUE_BYTES = 64 * MIB
+_GZIP_START = b"\x1f\x8b"
+_zlib: Any = zlib_ng  # Its type stubs lack `copy`, and do not know `error` for an exception.
+
+
+@dataclass
+class Damage:
+    cut_off: bool = False
+    corrupt: bool = False
+    repaired: int = 0
+    skipped: int = 0
+
+    def sentences(self) -> list[str]:
+        """Each goes on from the file's name."""
+        found = []
+        if self.corrupt:
+            found.append("has damaged data, and was analysed as far as it could be read")
+        elif self.cut_off:
+            found.append("is cut off, and was analysed as far as it goes")
+        if self.repaired:
+            found.append(f"has invalid JSON in {counted(self.repaired, 'place')}, which was repaired")
+        if self.skipped:
+            found.append(f"has {counted(self.skipped, 'event')} that could not be understood, and had to be left out")
+        return found
+
+
+def content_of(store: Store, file: Entry, damage: Damage) -> Iterator[bytes]:
+    chunks = _stored(store, file)
+    first = next(chunks, b"")
+    chunks = itertools.chain([first], chunks)
+    return _gunzipped(chunks, damage) if first.startswith(_GZIP_START) else chunks
+
+
+def _stored(store: Store, file: Entry) -> Iterator[bytes]:
+    for offset in range(0, file.size, store.max_read_bytes):
+        data = store.read(file, offset, min(store.max_read_bytes, file.size - offset))
+        for start in range(0, len(data), CHUNK_BYTES):
+            yield data[start : start + CHUNK_BYTES]
+
+
+def _gunzipped(chunks: Iterator[bytes], damage: Damage) -> Iterator[bytes]:
+    """Unlike the gzip module, this hands over all that comes before a cut."""
+    member = _zlib.decompressobj(31)
+    for data in chunks:
+        while data or not member.eof:
+            if member.eof:
+                if not (data := data.lstrip(b"\0")):
+                    break
+                member = _zlib.decompressobj(31)
+            before = member.copy()
+            try:
+                unpacked = member.decompress(data, CHUNK_BYTES)
+            except _zlib.error:
+                damage.corrupt = True
+                yield _until_error(before, data)
+                return
+            if unpacked:
+                yield unpacked
+            data = member.unused_data if member.eof else member.unconsumed_tail
+            if not data and not unpacked:
+                break
+    damage.cut_off |= not member.eof
+
+
+def _until_error(member: Any, data: bytes) -> bytes:
+    pieces = []
+    for start in range(0, len(data), 64):
+        try:
+            pieces.append(member.decompress(data[start : start + 64]))
+        except _zlib.error:
+            break
+    return b"".join(pieces)
+
+
+def as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Editors add a byte order mark, and PowerShell's `>` writes UTF-16."""
+    first = next(chunks, b"")
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif first[:4].count(0) == 2:
+        encoding = "utf-16-le" if first[0] else "utf-16-be"
+    else:
+        return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
+    return (text.encode() for text in codecs.iterdecode(itertools.chain([first], chunks), encoding, "replace"))

@@ -1,0 +1,42 @@
+"""Microseconds as traces write them, to exact nanoseconds."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from shardflow.profiling.intervals import Ints
+from shardflow.profiling.table import FOREVER
+
+#: Stands for a time that is missing, or is no time at all.
+UNKNOWN = -FOREVER
+_LIMIT_NS = FOREVER * 3 // 4
+
+
+def to_ns(value: Any) -> int:
+    try:
+        if type(value) is int:
+            moment = value * 1000
+        elif value[-4:-3] == "." and value[-3:].isdigit():
+            moment = int(value.replace(".", ""))
+        else:
+            exact = Decimal(value)
+            moment = round(exact * 1000) if exact.adjusted() < 20 else UNKNOWN
+    except (TypeError, ValueError, ArithmeticError, LookupError):
+        return UNKNOWN
+    return moment if -_LIMIT_NS < moment < _LIMIT_NS else UNKNOWN
+
+
+def moments(values: Sequence[Any]) -> Ints:
+    """Each value is a whole number, or a decimal as text."""
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < _LIMIT_NS // 1000:
+        return np.array(values, np.int64) * 1000
+    return np.fromiter(map(to_ns, values), np.int64, len(values))
+
+
+def ends(starts: Ints, durations_us: Sequence[float | None]) -> Ints:
+    """A float holds any duration under a month to the nanosecond. A bad one ends its event before its start."""
+    durations = np.array(durations_us, np.float64)
+    good = (durations >= 0) & (durations < (FOREVER - _LIMIT_NS) / 1000) & (starts != UNKNOWN)
+    return starts + np.where(good, np.rint(np.where(good, durations, 0) * 1000), -1).astype(np.int64)

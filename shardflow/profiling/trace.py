@@ -1,0 +1,143 @@
+"""One trace file as the analysis needs it, whichever profiler wrote it."""
+
+import enum
+import re
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from shardflow.profiling.calls import Detail
+from shardflow.profiling.intervals import Ints, Spans
+from shardflow.profiling.names import Patterns
+from shardflow.profiling.table import Rows, Table
+
+Key = TypeVar("Key", bound=Hashable)
+STEP_NAME = re.compile(r"Profiler?Step ?#(\d{1,18})$")
+
+
+class Unreadable(Exception):
+    """Why a file gives no result, as the end of a sentence that starts with its name."""
+
+
+class NotATrace(Unreadable):
+    """The file is some other kind of data, as often lies beside traces."""
+
+
+class Role(enum.IntEnum):
+    IGNORED = 0
+    STEP = enum.auto()
+    KERNEL = enum.auto()
+    COMMUNICATION_KERNEL = enum.auto()
+    #: A device's memcpy or memset.
+    COPY = enum.auto()
+    #: The runtime call that puts a kernel on a stream.
+    LAUNCH = enum.auto()
+    #: Computation on the host. It counts when there are no kernels.
+    OPERATOR = enum.auto()
+    #: A collective that the host carries out itself, as with gloo.
+    HOST_CALL = enum.auto()
+    #: A collective that the host only hands to the device, as with NCCL.
+    DEVICE_CALL = enum.auto()
+    #: A collective that the host carries out if there are no kernels.
+    CALL = enum.auto()
+    #: torch's `record_param_comms`, which holds sizes and the group.
+    CALL_RECORD = enum.auto()
+    #: torch's `c10d::` operator, which holds the root or the peer.
+    CALL_OPERATOR = enum.auto()
+    #: Any other range on the host. VisualDL's answers depend on how they nest.
+    RANGE = enum.auto()
+
+
+class Numbering(dict[Key, int], Generic[Key]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Key) -> int:
+        number = self[key] = len(self)
+        return number
+
+
+class Names(dict[str, int]):
+    """Numbers the names of one category, and decides each one's role once."""
+
+    def __init__(self, trace: "Trace", category: str, decide: Callable[[str], Role]) -> None:
+        self._trace, self._category, self._decide = trace, category, decide
+
+    def __missing__(self, name: str) -> int:
+        number = self[name] = self._trace.add_name(name, self._category, self._decide(name))
+        return number
+
+
+class Trace:
+    def __init__(self, format: str, patterns: Patterns) -> None:
+        self.format = format
+        self.patterns = patterns
+        self.tables = {role: Table() for role in Role}
+        self.names: list[str] = []
+        self.categories: list[str] = []
+        self.threads: Numbering[Hashable] = Numbering()
+        self.details: Numbering[Detail] = Numbering({Detail(): 0})
+        self.rank: int | None = None
+        self.world_size: int | None = None
+        #: The process groups that the rank is in, by name.
+        self.groups: dict[str, tuple[int, ...]] = {}
+        self.host = ""
+        self.process = ""
+        #: Add this to a time to get nanoseconds since 1970.
+        self.origin_ns = 0
+        self.events_without_time = 0
+        self._roles = np.zeros(1024, np.int64)
+
+    def add_name(self, name: str, category: str, role: Role) -> int:
+        number = len(self.names)
+        if role is Role.IGNORED and number and self._roles[number - 1] == Role.IGNORED:
+            return number - 1
+        if number == len(self._roles):
+            self._roles = np.tile(self._roles, 2)
+        self._roles[number] = role
+        self.names.append(name)
+        self.categories.append(category)
+        return number
+
+    def roles_of(self, names: Ints) -> Ints:
+        return self._roles[names]
+
+    def add(self, role: Role, rows: Rows) -> None:
+        """A reader marks an event whose time is missing or absurd by ending it before it starts."""
+        timed = rows.end >= rows.start
+        if not timed.all():
+            self.events_without_time += int((~timed).sum())
+            rows = rows.only(timed)
+        self.tables[role].add(rows)
+
+    @property
+    def has_kernels(self) -> bool:
+        return bool(self.tables[Role.KERNEL].size or self.tables[Role.COMMUNICATION_KERNEL].size)
+
+    @property
+    def size(self) -> int:
+        return sum(table.size for table in self.tables.values())
+
+    def steps(self) -> tuple[list[int], Spans]:
+        """The steps' numbers and times, in order. Of two markers for one step, the outer one counts."""
+        rows = self.tables[Role.STEP].whole()
+        rows = rows.only(np.lexsort((-rows.end, rows.start)))
+        numbers = [int(self.names[name].rpartition("#")[2]) for name in rows.name.tolist()]
+        ends: dict[int, int] = {}
+        kept = []
+        for index, number in enumerate(numbers):
+            if rows.start[index] >= ends.get(number, rows.start[index]):
+                ends[number] = rows.end[index]
+                kept.append(index)
+        return [numbers[index] for index in kept], rows.spans.only(np.array(kept, np.int64))
+
+    def launches_of(self, links: Ints) -> Rows:
+        """The launch of each kernel. Its `link` is -1 where the trace has none."""
+        wanted, position = np.unique(links, return_inverse=True)
+        found = Rows(*(np.full(len(wanted), -1, np.int64) for _ in Rows._fields))
+        for rows in self.tables[Role.LAUNCH].blocks() if len(wanted) else ():
+            index = np.minimum(np.searchsorted(wanted, rows.link), len(wanted) - 1)
+            hit = (wanted[index] == rows.link) & (rows.link >= 0)
+            for column, values in zip(found, rows, strict=True):
+                column[index[hit]] = values[hit]
+        return found.only(position)
