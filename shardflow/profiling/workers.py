@@ -1,0 +1,156 @@
+"""Analyses files in child processes.
+
+They are plain `python -m` children. Those of multiprocessing would run the caller's script again, and cannot be
+started from a daemonic process such as a Dask worker.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from shardflow.errors import ShardflowError
+from shardflow.profiling.window import Failure, Window, analyse_file
+from shardflow.storage.base import Entry, Store
+from shardflow.storage.urls import open_store
+from shardflow.text import MIB
+from shardflow.threads import in_parallel
+
+Outcome = Window | Failure
+# Below this, starting a process takes longer than the work.
+_WORTH_A_PROCESS_BYTES = 8 * MIB
+_UNIT_BYTES = 2048 * MIB
+_USUAL_GZIP_RATIO = 15
+_FILE_COST_BYTES = MIB // 4
+
+
+class Unit(msgspec.Struct, frozen=True):
+    """Files for one process. They lie in `root`, on the file system of `url`."""
+
+    url: str
+    root: str
+    options: Mapping[str, Any]
+    files: Sequence[Entry]
+    definitions: str
+    communication: tuple[str, ...]
+    in_child: bool
+
+    def __repr__(self) -> str:
+        return f"Unit({len(self.files)} files)"
+
+    def outcomes(self) -> Iterator[Outcome]:
+        store = open_store(self.url, self.options).at(self.root)
+        return (analyse_file(store, file, self.definitions, self.communication) for file in self.files)
+
+
+def _cost(file: Entry) -> int:
+    return file.size * (_USUAL_GZIP_RATIO if file.name.lower().endswith((".gz", ".pb")) else 1) + _FILE_COST_BYTES
+
+
+def make_units(whole: Unit, store: Store, workers: int) -> list[Unit]:
+    """Shares the files out evenly among a multiple of `workers` units."""
+    cost = sum(map(_cost, whole.files))
+    if workers == 1 or len(whole.files) == 1 or cost < _WORTH_A_PROCESS_BYTES or not _can_travel(whole, store):
+        return [whole]
+    count = min(workers * (cost // (workers * _UNIT_BYTES) + 1), len(whole.files))
+    shares: list[list[Entry]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for file in sorted(whole.files, key=_cost, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(file)
+        loads[lightest] += _cost(file)
+    return [msgspec.structs.replace(whole, files=share, in_child=True) for share in shares]
+
+
+def _can_travel(unit: Unit, store: Store) -> bool:
+    """Whether another process would find the same files."""
+    try:
+        pickle.dumps(unit.options)
+    except Exception:  # An open session or a lock, each with an error of its own.
+        return False
+    return bool(sys.executable) and "memory://" not in store.url() + unit.url
+
+
+class Children:
+    """Runs units, from any number of threads, until it is stopped."""
+
+    def __init__(self, on_file: Callable[[Entry], None] = lambda file: None) -> None:
+        self._on_file = on_file
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._stopped = threading.Event()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for child in list(self._running):
+            child.kill()
+
+    def run(self, unit: Unit) -> list[Outcome]:
+        done: list[Outcome] = []
+        while len(done) < len(unit.files) and not self._stopped.is_set():
+            rest = msgspec.structs.replace(unit, files=unit.files[len(done) :])
+            for outcome in self._in_child(rest) if unit.in_child else rest.outcomes():
+                if isinstance(outcome, Window):  # Ranks share their kernels' names, which are long.
+                    outcome.kernels = {sys.intern(name): value for name, value in outcome.kernels.items()}
+                self._on_file(unit.files[len(done)])
+                done.append(outcome)
+        return done
+
+    def _in_child(self, unit: Unit) -> Iterator[Outcome]:
+        """If the child dies, the file that it was reading fails, and the rest are left for another."""
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment["OPENBLAS_NUM_THREADS"] = "1"
+        command = [sys.executable, "-P", "-m", __name__]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
+            assert child.stdin and child.stdout
+            self._running.add(child)
+            try:
+                with contextlib.suppress(BrokenPipeError), child.stdin:
+                    pickle.dump(unit, child.stdin)
+                for file in unit.files if not self._stopped.is_set() else ():
+                    try:
+                        outcome = pickle.load(child.stdout)
+                    except (EOFError, pickle.UnpicklingError):
+                        status = child.wait()
+                        hint = ", perhaps for lack of memory: try fewer --workers" if status == -9 else ""
+                        yield Failure(file.path, f"The process that read {file.path} ended with status {status}{hint}.")
+                        return
+                    if isinstance(outcome, ShardflowError):
+                        raise outcome
+                    yield outcome
+            finally:
+                self._running.discard(child)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(0 if sys.exc_info()[0] else 5)
+                child.kill()
+
+
+def analyse_all(units: Sequence[Unit], workers: int, children: Children | None = None) -> list[Outcome]:
+    children = children or Children()
+    return [outcome for some in in_parallel(children.run, units, workers, children.stop) for outcome in some]
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends its children.
+    unit = pickle.load(sys.stdin.buffer)
+    results = os.dup(1)
+    os.dup2(2, 1)  # Whatever a library prints must not end up among the results.
+    gc.freeze()
+    with contextlib.suppress(BrokenPipeError), open(results, "wb") as parent:
+        try:
+            for outcome in unit.outcomes():
+                pickle.dump(outcome, parent, pickle.HIGHEST_PROTOCOL)
+                parent.flush()
+        except ShardflowError as error:
+            pickle.dump(error, parent)
+
+
+if __name__ == "__main__":
+    _serve()
