@@ -56,6 +56,8 @@ class TargetFile(msgspec.Struct, array_like=True):
     offsets: list[int] = []
     segments: list[Literal | Region] = []
     crc_slots: list[CrcSlot] = []
+    #: Slots lie all through the file, each after its bytes, so one worker writes its parts from first to last.
+    in_order: bool = False
 
 
 class Slice(NamedTuple):

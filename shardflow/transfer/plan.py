@@ -59,10 +59,14 @@ def make_plan(source: str, layout: Layout, destination: Store, memory: int, work
     usual = min(max(window // 16, _USUAL_PART_BYTES), _LARGEST_CHOSEN_PART_BYTES, window)
     independent: list[Part] = []
     closing: list[Part] = []
+    whole_files: list[list[Part]] = []
     for index, file in enumerate(layout.files):
         size = _part_size(file, usual, destination)
         starts = range(0, max(file.size, 1), size)
         parts = [Part(index, number, start, min(start + size, file.size)) for number, start in enumerate(starts)]
+        if file.in_order:
+            whole_files.append(parts)
+            continue
         if file.crc_slots and len(parts) > 1:
             closing.append(parts.pop())
         independent += parts
@@ -82,7 +86,7 @@ def make_plan(source: str, layout: Layout, destination: Store, memory: int, work
     # In this order, a window's parts want neighbouring source bytes, whichever files they belong to.
     total = sum(file.size for file in layout.files)
     unit_bytes = max(min(total // (4 * workers), _UNIT_BYTES), window)
-    units = list(batches(sorted(independent, key=place_in_source), unit_bytes))
+    units = [*whole_files, *batches(sorted(independent, key=place_in_source), unit_bytes)]
     last_units = list(batches(sorted(closing, key=place_in_source), window))
     fingerprint = hashlib.sha256(msgspec.msgpack.encode((source, layout))).hexdigest()
     plan = Plan(source, layout, fingerprint, units + last_units, len(units))
@@ -94,7 +98,7 @@ def _part_size(file: TargetFile, usual: int, store: Store) -> int:
     size = max(usual, store.min_part_bytes, -(-file.size // store.max_parts))
     size += -size % PART_ALIGNMENT
     # Every CRC must be in the last part, so that no other part has to wait.
-    while file.crc_slots and (file.size - 1) // size * size > file.crc_slots[0].offset:
+    while file.crc_slots and not file.in_order and (file.size - 1) // size * size > file.crc_slots[0].offset:
         size += PART_ALIGNMENT
     if size > _STORE_PART_LIMIT_BYTES:
         raise UsageError(

@@ -1,5 +1,6 @@
 """Carries out work units: ranged reads, assembly, casts, checksums and uploads, a window at a time."""
 
+import bisect
 import itertools
 import struct
 import threading
@@ -100,6 +101,7 @@ class Worker:
                     self._store(window, buffer, receipt, self._copy)
                 else:
                     receipt.read += self._assemble(window, buffer, scratch)
+                    self._seal_in_order(window, buffer, receipt)
                     self._store(window, buffer, receipt, lambda part, data: self._put(part, data, written))
             del buffer, scratch
             for file in {part.file for part in parts}:
@@ -140,7 +142,8 @@ class Worker:
         return self._destination.put_part(path, self._uploads[part.file], part.number, part.start, data)
 
     def _put(self, part: Part, data: memoryview, written: Mapping[int, list[Span]]) -> Stored:
-        spans = self._seal(part, data, written.get(part.file, []))
+        sealed = self._plan.layout.files[part.file].in_order
+        spans = [] if sealed else self._seal(part, data, written.get(part.file, []))
         return self._upload(part, data), spans
 
     def _copy(self, part: Part, data: memoryview) -> Stored:
@@ -153,18 +156,27 @@ class Worker:
             self._source.read_into(file, part.start, data)
         return self._upload(part, data), spans_of(part.file, part.start, data, record_edges(file))
 
+    def _seal_in_order(self, window: list[Part], buffer: Buffer, receipt: Receipt) -> None:
+        """Such a file has a unit to itself, so the receipt holds the CRCs of all its earlier parts."""
+        for part, position in zip(window, positions(window), strict=False):
+            if self._plan.layout.files[part.file].in_order:
+                receipt.written += self._seal(part, buffer[position:][: part.size].data, receipt.written)
+
     def _seal(self, part: Part, data: memoryview, earlier: list[Span]) -> list[Span]:
-        """Checksum a part, cut at its records' ends. In a file's last part, fill in the records' CRCs."""
+        """Checksum a part, cut at its records' ends, and fill in the records' CRCs that lie in it."""
         file = self._plan.layout.files[part.file]
 
         def span(start: int, stop: int) -> Span:
             return Span(part.file, start, stop, zlib_ng.crc32(data[start - part.start : stop - part.start]))
 
         edges = (edge for slot in file.crc_slots for edge in (slot.start, slot.stop))
-        cuts = [part.start, *(edge for edge in edges if part.start < edge < part.stop)]
+        cuts = [part.start, *(edge for edge in edges if part.start < edge < part.stop), part.stop]
         spans = [span(start, stop) for start, stop in itertools.pairwise(cuts)]
-        if part.stop == file.size:
-            known = Spans(earlier + spans)
-            for slot in file.crc_slots:
-                struct.pack_into("<I", data, slot.offset - part.start, known.crc(slot.start, slot.stop))
-        return [*spans, span(cuts[-1], part.stop)]
+        slots = [slot for slot in file.crc_slots if part.start - 4 < slot.offset < part.stop]
+        known, changed = Spans(earlier + spans if slots else ()), set()
+        for slot in slots:
+            crc = struct.pack("<I", known.crc(slot.start, slot.stop))
+            low, high = max(slot.offset, part.start), min(slot.offset + 4, part.stop)  # A slot can straddle two parts.
+            data[low - part.start : high - part.start] = crc[low - slot.offset : high - slot.offset]
+            changed.add(bisect.bisect_right(cuts, low) - 1)
+        return [span(old.start, old.stop) if index in changed else old for index, old in enumerate(spans)]
