@@ -11,11 +11,11 @@ from shardflow.checkpoint.values import STORAGE_DTYPES, Global, Storage
 from shardflow.errors import CheckpointError
 from shardflow.formats.findings import read_all
 from shardflow.formats.torch_archive.directory import HeaderReader, read_directory
+from shardflow.formats.torch_archive.limits import MAX_PICKLE_BYTES, too_large
 from shardflow.formats.torch_archive.unpickling import unpickle
 from shardflow.storage.base import Entry, Store
-from shardflow.text import GIB, KIB, format_size
+from shardflow.text import KIB, MIB
 
-_MAX_PICKLE_BYTES = GIB
 _SCALAR_BYTES = 8
 _COMPARED_BYTES = 16 * KIB
 
@@ -61,8 +61,8 @@ def read_archive(
     saved_as, records = read_directory(reader, size)
     if "data.pkl" not in records:
         raise CheckpointError("it is a zip file with no data.pkl, so torch.save did not write it")
-    if records["data.pkl"].size > _MAX_PICKLE_BYTES:
-        raise CheckpointError(f"its pickle is larger than {format_size(_MAX_PICKLE_BYTES)}")
+    if records["data.pkl"].size > MAX_PICKLE_BYTES:
+        raise too_large("the size of its pickle", f"{MAX_PICKLE_BYTES // MIB} MiB")
     if "byteorder" in records and reader.checked(records["byteorder"]) != b"little":
         raise CheckpointError("it was saved on a big-endian machine, which is not supported")
     data = [record for name, record in records.items() if name.startswith("data/") and record.size]
