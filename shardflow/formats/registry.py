@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardflow.errors import UnsupportedError
+from shardflow.formats.dcp import reader as dcp
+from shardflow.formats.dcp.writer import lay_out_dcp
 from shardflow.formats.deepspeed import discovery as deepspeed
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
@@ -62,12 +64,17 @@ def _read_plain(format: str, root: Store, files: Any, reading: Reading, options:
     return plain_reader.read_checkpoint(root, files, format, reading, _given_groups(reading, options))
 
 
+def _read_dcp(root: Store, files: Any, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
+    return dcp.read_checkpoint(root, files, reading, _given_groups(reading, storage_options))
+
+
 def _discover_plain(place: Place) -> tuple[Store, Any]:
     return place.store, plain.discover(place.store, place.listing, place.format, place.name)
 
 
 _READERS = {
     "deepspeed": Reader(lambda place: deepspeed.discover(place.store, place.name), _read_deepspeed),
+    "dcp": Reader(lambda place: (place.store, dcp.discover(place.store, place.listing)), _read_dcp),
     "safetensors": Reader(_discover_plain, functools.partial(_read_plain, "safetensors")),
     "torch": Reader(_discover_plain, functools.partial(_read_plain, "torch")),
 }
@@ -94,6 +101,8 @@ def lay_out(
     with expecting(checkpoint.url, "its format prescribes"):
         if isinstance(target, Export):
             return lay_out_export(checkpoint, target, root, storage_options)
+        if (target.format or getattr(checkpoint, "format", None)) == "dcp":
+            return lay_out_dcp(checkpoint, target, reading)
         if (
             max(target.pp or 1, target.tp or 1, target.ep or 1) > 1
             or target.format not in (None, "deepspeed")

@@ -36,7 +36,9 @@ def add_model(checkpoint: PlainCheckpoint, reading: Reading, root: Store, record
         group.names = [name for name in group.names if name not in roles and name not in checkpoint.aliases]
     masters = {name for group in checkpoint.groups for name in group.names}
     checkpoint.scalars = {name: scalars for name, scalars in checkpoint.scalars.items() if name in masters}
-    all_sharded = bool(masters) and all(stored[name].sharded for name in masters)
+    all_sharded = any(stored[name].sharded for name in masters) and all(
+        stored[name].sharded or stored[name].shape[:1] <= (1,) for name in masters
+    )
 
     def role_of(name: str, tensor: Stored) -> Role:
         if name in masters:
@@ -46,7 +48,8 @@ def add_model(checkpoint: PlainCheckpoint, reading: Reading, root: Store, record
         if masters and tensor.sharded:
             return Role.FROZEN
         floating = "float" in tensor.dtype or "complex" in tensor.dtype
-        return Role.BUFFER if all_sharded or not floating or name.endswith("_extra_state") else Role.WEIGHT
+        whole_by_choice = all_sharded and tensor.shape[:1] != (1,)
+        return Role.BUFFER if whole_by_choice or not floating or name.endswith("_extra_state") else Role.WEIGHT
 
     states, checkpoint.tensors = checkpoint.tensors, {}
     for name, tensor in stored.items():

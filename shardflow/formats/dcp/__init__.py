@@ -1,0 +1,1 @@
+"""PyTorch Distributed Checkpoint, by byte range and with no process group."""

@@ -1,0 +1,164 @@
+"""Lays out any checkpoint as DCP, under the keys that `get_state_dict` and `set_state_dict` use."""
+
+import posixpath
+from collections.abc import Hashable
+from typing import Any
+
+from shardflow.checkpoint.layout import LayoutBuilder
+from shardflow.checkpoint.merging import KeyPath, format_path, per_rank_paths
+from shardflow.checkpoint.model import Checkpoint, Role, Tensor
+from shardflow.checkpoint.tiling import narrow
+from shardflow.checkpoint.values import as_view
+from shardflow.errors import CheckpointError, UsageError
+from shardflow.formats.dcp.data_files import DataFiles
+from shardflow.formats.dcp.metadata import METADATA, Chunk, Item, Metadata, pickle_metadata
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.deepspeed.geometry import ceil_div
+from shardflow.formats.deepspeed.group_settings import require_settings
+from shardflow.formats.options import Reading, Reshape
+from shardflow.formats.outline import Outline
+from shardflow.formats.plain.checkpoint import Leaf, Leaves, PlainCheckpoint, Stored, add_leaves, dotted
+from shardflow.formats.training_state import DEEPSPEED_KEYS, settings_for_torch, step_as_tensor, trainer_state
+from shardflow.text import MIB, counted, some
+
+_OWN_PATHS = r"__\d+_\d+\.distcp|(__\d+)?\.metadata"
+#: Every rank of the resuming job unpickles all chunks' metadata, so beyond this neighbouring ranks share a chunk.
+_MAX_CHUNKS = 100_000
+_FILE_BYTES = 128 * MIB
+_USUAL_FILE_COUNT = 1024
+
+
+def lay_out_dcp(source: Checkpoint, target: Reshape, reading: Reading) -> Outline:
+    builder = LayoutBuilder(source.sources, source.tensors.values())
+    outline = Outline(builder.layout, "", "", _OWN_PATHS)
+    changes = (target.model_prefix, target.optimizer_prefix, reading.source_model_prefix, reading.tie or None)
+    if isinstance(source, PlainCheckpoint) and source.format == "dcp" and all(value is None for value in changes):
+        leaves = source.leaves
+        outline.notes.append("The keys are the source's own.")
+    else:
+        leaves = _leaves(source, target, outline)
+    ranks = target.dp or source.topology.dp
+    metadata = _add_data(builder, source, leaves, ranks, outline)
+    metadata.roles = {tensor.name: tensor.role for tensor in source.with_role(Role.FROZEN, Role.BUFFER)}
+    tag = getattr(source, "tag", "")
+    side_files = {file.path.removeprefix(f"{tag}/"): file for file in source.side_files}
+    for path, file in side_files.items():
+        if not posixpath.basename(path).startswith("zero_to_"):  # DeepSpeed's scripts for its own layout.
+            builder.copy_file(path, file)
+    builder.add_file(METADATA, pickle_metadata(metadata), entry_point=True)
+    outline.summary = f"a DCP checkpoint in chunks for {counted(ranks, 'rank')}"
+    return outline
+
+
+def _path(given: str | None, default: str) -> KeyPath:
+    return tuple(part for part in (default if given is None else given).strip().split(".") if part)
+
+
+def _leaves(source: Checkpoint, target: Reshape, outline: Outline) -> Leaves:
+    model, optimizer = _path(target.model_prefix, "model"), _path(target.optimizer_prefix, "optimizer")
+    if not optimizer or (model and optimizer[: len(model)] == model[: len(optimizer)]):
+        raise UsageError("--optimizer-prefix must be a key of its own, outside --model-prefix and not around it.")
+    leaves: Leaves = {}
+    tensors = source.state_dict()
+    module = source.module if isinstance(source, PlainCheckpoint) else {}
+    for name in dict.fromkeys([*module, *tensors, *source.aliases]):
+        tensor = tensors.get(source.aliases.get(name, name))
+        add_leaves(leaves, (*model, name), module[name] if tensor is None else _unpadded(source, tensor))
+    if isinstance(source, DeepSpeedCheckpoint):
+        source.require_optimizer()
+        require_settings(source)
+    elif source.optimizer_problem:
+        outline.warnings.append(f"{source.optimizer_problem}\nIts entries are carried under their own keys.")
+    if source.groups:
+        add_leaves(leaves, optimizer, _optimizer(source))
+    described = [f"the model is under {dotted(model)!r}" if model else "the model's names have no prefix"]
+    described += [f"the optimizer under {dotted(optimizer)!r}"] * bool(source.groups)
+    if others := _add_other_state(source, leaves, outline):
+        described.append(f"beside them are {some(others, 12)}")
+    outline.notes.append(f"In the state dict, {'; '.join(described)}.")
+    if source.unpadded_rows:
+        outline.notes.append(f"Vocabulary padding is removed from {some(source.unpadded_rows)}.")
+    if source.differing:
+        outline.notes.append(f"These differ by rank, and rank 0's are written: {some(source.differing)}.")
+    if any((group.settings or {}).get("bias_correction") is False for group in source.groups):
+        outline.warnings.append("The source's Adam ran without bias correction, which torch's Adam always applies.")
+    return leaves
+
+
+def _unpadded(source: Checkpoint, tensor: Tensor) -> Tensor:
+    rows = source.unpadded_rows.get(tensor.name)
+    return tensor if rows is None else narrow(tensor, 0, 0, rows)
+
+
+def _optimizer(source: Checkpoint) -> dict[str, Any]:
+    state: dict[str, dict[str, Any]] = {}
+    for name in (name for group in source.groups for name in group.names):
+        scalars = source.scalars.get(name, {})
+        state[name] = {key: step_as_tensor(value) if key == "step" else value for key, value in scalars.items()}
+    for tensor in source.with_role(Role.STATE):
+        state[tensor.name][tensor.state] = _unpadded(source, tensor)
+    groups = [settings_for_torch(source, group) | {"params": list(group.names)} for group in source.groups]
+    return {"state": state, "param_groups": groups}
+
+
+def _add_other_state(source: Checkpoint, leaves: Leaves, outline: Outline) -> list[str]:
+    """Schedulers, counters and the like. Returns their top keys."""
+    others: Leaves = {}
+    if isinstance(source, PlainCheckpoint):
+        others = source.extra
+    elif isinstance(source, DeepSpeedCheckpoint):
+        for key, value in trainer_state(source).items():
+            entries: Leaves = {}
+            try:
+                add_leaves(entries, (str(key),), value)
+            except CheckpointError:  # It cannot be flattened, but it can be pickled whole.
+                entries = {str(key): Leaf((str(key),), value)}
+            others |= entries
+        if paths := [path for path in per_rank_paths(source.model_state) if path[0] not in DEEPSPEED_KEYS]:
+            outline.notes.append(f"These differ by rank, and rank 0's are written: {some(map(format_path, paths))}.")
+        if source.precision == "float16":
+            outline.notes.append("DeepSpeed's loss scaler has no place in DCP, and is left out.")
+    branches = {leaf.path[:depth] for leaf in leaves.values() for depth in range(1, len(leaf.path))}
+    if taken := [key for key, leaf in others.items() if key in leaves or leaf.path in branches]:
+        raise UsageError(
+            f"The source also has {some(taken, 3)}, where the model or the optimizer would go. "
+            "Choose another --model-prefix or --optimizer-prefix."
+        )
+    leaves |= others
+    return list(dict.fromkeys(str(leaf.path[0]) for leaf in others.values()))
+
+
+def _add_data(builder: LayoutBuilder, source: Checkpoint, leaves: Leaves, ranks: int, outline: Outline) -> Metadata:
+    tensors = {key: tensor for key, leaf in leaves.items() if (tensor := _as_tensor(key, leaf.value))}
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    files = DataFiles(builder, max(_FILE_BYTES, total // _USUAL_FILE_COUNT))
+    ways = ceil_div(ranks, ceil_div(ranks * max(len(tensors), 1), _MAX_CHUNKS))
+    if ways < ranks:
+        outline.notes.append(
+            f"Tensors are cut {ways:,} ways, to keep {METADATA} small. Any number of ranks loads them."
+        )
+    protocol = source.pickle_protocol if isinstance(source, DeepSpeedCheckpoint) else 2
+    buffers = {tensor.pieces for tensor in source.with_role(Role.BUFFER)}
+    metadata = Metadata()
+    written: dict[Hashable, list[Chunk]] = {}
+    for key, (path, value) in leaves.items():
+        tensor = tensors.get(key)
+        if tensor is not None:
+            place = tensor.dtype, tensor.shape, tensor.pieces  # Tied names share their chunks.
+            if place not in written:
+                written[place] = files.add_tensor(tensor, 1 if tensor.pieces in buffers else ways)
+            metadata.items[key] = Item(path, tensor.dtype, tensor.shape, written[place])
+        elif isinstance(value, Stored):
+            chunk = Chunk((0,) * len(value.shape), value.shape, files.add_value(value.record))
+            metadata.items[key] = Item(path, value.dtype, value.shape, [chunk])
+        else:
+            metadata.items[key] = Item(path, None, (), [Chunk((), (), files.add_value(value, protocol))])
+    return metadata
+
+
+def _as_tensor(key: str, value: Any) -> Tensor | None:
+    """None for a value that is not a tensor, and for a single number that is already in memory."""
+    if not isinstance(value, Stored):
+        return value if isinstance(value, Tensor) else None
+    view = as_view(value.record)
+    return None if view and view.numel == 1 and view.storage.data else value.named(key, Role.OPAQUE)
