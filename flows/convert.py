@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from shardflow import defaults
-from shardflow.flows import base
 from shardflow.flows.base import shardflow_flow
 from shardflow.flows.merging import merge_and_write
 from shardflow.tasks.discover import discover
@@ -93,8 +92,3 @@ def reshape(
 ) -> Result:
     """Write a checkpoint for another topology, ZeRO stage or format."""
     return _convert(reshape_job(**locals()))
-
-
-def run_flow(verb: str, parameters: dict[str, Any]) -> Result:
-    result: Result = base.run_flow(verb, parameters)
-    return result

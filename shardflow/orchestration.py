@@ -1,16 +1,9 @@
 """Decides whether a job goes through Prefect, and prepares the process for it. Importing this is cheap."""
 
 import contextlib
-import json
 import os
 import re
-import uuid
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-from shardflow.errors import UsageError
-from shardflow.storage.urls import ENVIRONMENT_PREFIX
 
 _MENTIONS_AN_API = re.compile(r"PREFECT_API_URL|\bapi\.url\b|\[(tool\.prefect\.)?api\]")
 
@@ -40,24 +33,3 @@ def api_is_configured() -> bool:
 def wants_flow(prefect: bool | None) -> bool:
     """A one-off verb runs as a flow when told to, or else when a Prefect API is configured."""
     return api_is_configured() if prefect is None else prefect
-
-
-@contextlib.contextmanager
-def as_references(options: Mapping[str, Any] | None) -> Iterator[dict[str, str]]:
-    """Prefect stores a flow's parameters, so storage options travel as names of environment variables."""
-    references, names = {}, []
-    try:
-        for key, value in (options or {}).items():
-            if isinstance(value, str) and value.startswith(ENVIRONMENT_PREFIX):
-                references[key] = value
-                continue
-            names.append(f"SHARDFLOW_OPTION_{uuid.uuid4().hex}")
-            try:
-                os.environ[names[-1]] = value if isinstance(value, str) else json.dumps(value)
-            except TypeError:
-                raise UsageError(f"The storage option {key} is not plain data, so a flow cannot take it.") from None
-            references[key] = ENVIRONMENT_PREFIX + names[-1]
-        yield references
-    finally:
-        for name in names:
-            os.environ.pop(name, None)

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from prefect import task
-from prefect.cache_policies import NO_CACHE
-
+from shardflow.tasks.base import shardflow_task
 from shardflow.trainer import files
 from shardflow.transfer.job import StorageOptions
 
 
-@task(name="write-descriptor", cache_policy=NO_CACHE, persist_result=False)
+@shardflow_task()
 def write_descriptor(
     source: str | dict[str, Any],
     destination: str,

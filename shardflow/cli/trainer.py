@@ -1,10 +1,13 @@
 """The command that writes a Paddle trainer descriptor."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardflow.cli import options, output
+
+if TYPE_CHECKING:
+    from shardflow.trainer.files import TrainerResult
 
 Settings = Annotated[
     str, typer.Argument(metavar="SETTINGS", help="A trainer's settings as YAML or JSON, or a descriptor to read back.")
@@ -28,7 +31,11 @@ def trainer(
     result = write_trainer(**parameters)
     if as_json:
         output.show_json(result)
-        return
+    else:
+        show(result)
+
+
+def show(result: "TrainerResult") -> None:
     what = f"a {result.trainer} with the worker {result.worker}"
     if result.status == "planned":
         output.show(f"Would write {what} to {result.destination}:\n{result.text.rstrip()}")

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardflow.orchestration import wants_flow
 from shardflow.trainer import Trainer, files
 from shardflow.trainer.files import TrainerResult
 from shardflow.transfer.job import Location, StorageOptions, address
-from shardflow.verbs.as_flow import run_as_flow, wants_flow
 
 
 def write_trainer(
@@ -29,6 +29,8 @@ def write_trainer(
     if not wants_flow(prefect):
         trainer = files.load(given, source_options)
         return files.save(trainer, url, destination_options, overwrite=overwrite, dry_run=dry_run)
+    from shardflow.flows.base import run_flow
+
     parameters = {
         "source": given.model_dump() if isinstance(given, Trainer) else given,
         "destination": url,
@@ -37,7 +39,7 @@ def write_trainer(
         "source_options": source_options,
         "destination_options": destination_options,
     }
-    result: TrainerResult = run_as_flow("trainer", parameters)
+    result: TrainerResult = run_flow("trainer", parameters)
     return result
 
 
