@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardflow.errors import UnsupportedError
+from shardflow.formats.adapters import take_adapters, with_adapters
 from shardflow.formats.dcp import reader as dcp
 from shardflow.formats.dcp.writer import lay_out_dcp
 from shardflow.formats.deepspeed import discovery as deepspeed
@@ -101,15 +102,20 @@ def lay_out(
     with expecting(checkpoint.url, "its format prescribes"):
         if isinstance(target, Export):
             return lay_out_export(checkpoint, target, root, storage_options)
-        if (target.format or getattr(checkpoint, "format", None)) == "dcp":
-            return lay_out_dcp(checkpoint, target, reading)
-        if (
-            max(target.pp or 1, target.tp or 1, target.ep or 1) > 1
-            or target.format not in (None, "deepspeed")
-            or not isinstance(checkpoint, DeepSpeedCheckpoint)
-        ):
-            raise UnsupportedError("Writing this layout is not supported yet. Only --dp can change.")
-        config = None
-        if target.ds_config:
-            config = Config.from_user(read_settings(target.ds_config, "--ds-config", storage_options), target.ds_config)
-        return lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
+        adapters = take_adapters(checkpoint, root)
+        return with_adapters(_reshape(checkpoint, target, reading, storage_options), adapters)
+
+
+def _reshape(checkpoint: AnyCheckpoint, target: Reshape, reading: Reading, storage_options: StorageOptions) -> Outline:
+    if (target.format or getattr(checkpoint, "format", None)) == "dcp":
+        return lay_out_dcp(checkpoint, target, reading)
+    if (
+        max(target.pp or 1, target.tp or 1, target.ep or 1) > 1
+        or target.format not in (None, "deepspeed")
+        or not isinstance(checkpoint, DeepSpeedCheckpoint)
+    ):
+        raise UnsupportedError("Writing this layout is not supported yet. Only --dp can change.")
+    config = None
+    if target.ds_config:
+        config = Config.from_user(read_settings(target.ds_config, "--ds-config", storage_options), target.ds_config)
+    return lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
