@@ -4,28 +4,24 @@ import dataclasses
 import posixpath
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from shardflow.errors import CheckpointError, UsageError
-from shardflow.profiling.model import FORMAT_VERSION, Change, Comparison, Report, Shares
+from shardflow.profiling.model import Change, Comparison, Report, Shares
+from shardflow.profiling.report.files import REPORT_JSON, decode_report
 from shardflow.profiling.tables import KERNELS_KEPT
 from shardflow.storage.urls import open_store
-from shardflow.text import MIB, decode_text
+from shardflow.text import MIB
 
-REPORT_JSON = "report.json"
 _MAX_REPORT_BYTES = 1024 * MIB
 _CHANGES_KEPT = 20
 
 
-class Baseline(NamedTuple):
+class Baseline(msgspec.Struct, frozen=True):
     url: str
     report: Report
-
-
-class _Versioned(msgspec.Struct):
-    format_version: int
 
 
 def read_baseline(url: str, options: Mapping[str, Any], definitions: str) -> Baseline:
@@ -51,21 +47,6 @@ def read_baseline(url: str, options: Mapping[str, Any], definitions: str) -> Bas
             "Use the same for both."
         )
     return Baseline(address, report)
-
-
-def decode_report(data: bytes) -> Report:
-    """Raises ValueError, with the reason."""
-    text = decode_text(data)
-    try:
-        version = msgspec.json.decode(text, type=_Versioned).format_version
-        report = msgspec.json.decode(text, type=Report, strict=False) if version <= FORMAT_VERSION else None
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"it is not a profile report ({error})") from None
-    if report is None:
-        raise ValueError(f"its format is version {version}, which needs a newer shardflow")
-    if not report.rank_steps:
-        raise ValueError("it has no steps")
-    return report
 
 
 def compare(report: Report, baseline: Baseline) -> tuple[Comparison, list[str]]:

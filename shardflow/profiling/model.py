@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shardflow.errors import CheckpointError
-
 FORMAT_VERSION = 1
 
 
@@ -159,22 +157,3 @@ class Report:
     @property
     def rank_steps(self) -> int:
         return sum(len(rank.steps) for rank in self.typical_ranks)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProfileResult(Report):
-    """The report, and what became of it. After a dry run the report is empty."""
-
-    status: Literal["written", "unchanged", "planned"]
-    destination: str
-    #: The files that were found, and their size.
-    traces: list[str]
-    size: int
-    seconds: float = 0.0
-    flow_run: str | None = None
-
-
-class UnreadableTraces(CheckpointError):
-    """Some traces could not be read. The report on the others has been written, and is in `result`."""
-
-    result: ProfileResult

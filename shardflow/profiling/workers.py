@@ -12,7 +12,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -21,8 +22,9 @@ from shardflow.errors import ShardflowError
 from shardflow.profiling.window import Failure, Window, analyse_file
 from shardflow.storage.base import Entry, Store
 from shardflow.storage.urls import open_store
-from shardflow.text import MIB
+from shardflow.text import MIB, some
 from shardflow.threads import in_parallel
+from shardflow.transfer.progress import Progress
 
 Outcome = Window | Failure
 # Below this, starting a process takes longer than the work.
@@ -44,10 +46,13 @@ class Unit(msgspec.Struct, frozen=True):
     in_child: bool
 
     def __repr__(self) -> str:
-        return f"Unit({len(self.files)} files)"
+        return some((file.name for file in self.files), 1)  # It names the task, and leaves the options out.
+
+    def store(self) -> Store:
+        return open_store(self.url, self.options).at(self.root)
 
     def outcomes(self) -> Iterator[Outcome]:
-        store = open_store(self.url, self.options).at(self.root)
+        store = self.store()
         return (analyse_file(store, file, self.definitions, self.communication) for file in self.files)
 
 
@@ -58,6 +63,8 @@ def _cost(file: Entry) -> int:
 def make_units(whole: Unit, store: Store, workers: int) -> list[Unit]:
     """Shares the files out evenly among a multiple of `workers` units."""
     cost = sum(map(_cost, whole.files))
+    if not store.remote:  # With no network to wait for, a process beyond the cores only costs its start.
+        workers = min(workers, _cores())
     if workers == 1 or len(whole.files) == 1 or cost < _WORTH_A_PROCESS_BYTES or not _can_travel(whole, store):
         return [whole]
     count = min(workers * (cost // (workers * _UNIT_BYTES) + 1), len(whole.files))
@@ -68,6 +75,10 @@ def make_units(whole: Unit, store: Store, workers: int) -> list[Unit]:
         shares[lightest].append(file)
         loads[lightest] += _cost(file)
     return [msgspec.structs.replace(whole, files=share, in_child=True) for share in shares]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _can_travel(unit: Unit, store: Store) -> bool:
@@ -82,10 +93,15 @@ def _can_travel(unit: Unit, store: Store) -> bool:
 class Children:
     """Runs units, from any number of threads, until it is stopped."""
 
-    def __init__(self, on_file: Callable[[Entry], None] = lambda file: None) -> None:
-        self._on_file = on_file
+    def __init__(self, files: Iterable[Entry] = ()) -> None:
+        self._uncounted = {file.path: file.size for file in files}
+        self._progress = Progress(0, sum(self._uncounted.values()))
         self._running: set[subprocess.Popen[bytes]] = set()
         self._stopped = threading.Event()
+
+    def count(self, paths: Iterable[str]) -> None:
+        """Shows these files as done, unless they are already. It raises if the run has been cancelled."""
+        self._progress.advance(sum(self._uncounted.pop(path, 0) for path in paths))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -99,8 +115,10 @@ class Children:
             for outcome in self._in_child(rest) if unit.in_child else rest.outcomes():
                 if isinstance(outcome, Window):  # Ranks share their kernels' names, which are long.
                     outcome.kernels = {sys.intern(name): value for name, value in outcome.kernels.items()}
-                self._on_file(unit.files[len(done)])
                 done.append(outcome)
+                self.count([outcome.path])
+                if self._stopped.is_set():
+                    break
         return done
 
     def _in_child(self, unit: Unit) -> Iterator[Outcome]:
@@ -132,9 +150,26 @@ class Children:
                 child.kill()
 
 
-def analyse_all(units: Sequence[Unit], workers: int, children: Children | None = None) -> list[Outcome]:
-    children = children or Children()
-    return [outcome for some in in_parallel(children.run, units, workers, children.stop) for outcome in some]
+#: Those of the run that this thread works for.
+running: ContextVar[Children | None] = ContextVar("running", default=None)
+
+
+@contextlib.contextmanager
+def children_for(units: Sequence[Unit]) -> Iterator[Children]:
+    """No child outlives the block."""
+    children = Children(file for unit in units for file in unit.files)
+    token = running.set(children)
+    try:
+        yield children
+    finally:
+        running.reset(token)
+        children.stop()
+
+
+def analyse_all(units: Sequence[Unit], workers: int) -> list[Outcome]:
+    at_once = workers if units[0].store().remote else min(workers, _cores())
+    with children_for(units) as children:
+        return [outcome for done in in_parallel(children.run, units, at_once, children.stop) for outcome in done]
 
 
 def _serve() -> None:

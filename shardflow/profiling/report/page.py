@@ -1,0 +1,85 @@
+"""report.html. Words and tables are in the page itself; only the two charts need its script."""
+
+import base64
+import hashlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from shardflow.profiling import words
+from shardflow.profiling.model import Report
+from shardflow.profiling.report.summary import TIMES, per_step
+from shardflow.text import counted, format_size
+from shardflow.version import VERSION
+
+_HERE = Path(__file__).parent
+_KERNELS_SHOWN = 50
+_COLLECTIVES_SHOWN = 1000
+
+
+def page(report: Report) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters.update(
+        duration=words.duration,
+        signed=words.signed,
+        percent=words.percent,
+        ranges=words.ranges,
+        short_name=words.short_name,
+        counted=counted,
+        size=format_size,
+    )
+    template, style, script = ((_HERE / name).read_text("utf-8") for name in ("page.jinja", "page.css", "page.js"))
+    chart = _chart_data(report)
+    return environment.from_string(template).render(
+        report=report,
+        version=VERSION,
+        times=TIMES,
+        per_step=per_step,
+        stragglers={one.rank for one in report.stragglers},
+        on_device=any(rank.has_device_events for rank in report.ranks),
+        kernels=report.kernels[:_KERNELS_SHOWN],
+        collectives=report.collectives[:_COLLECTIVES_SHOWN],
+        chart=chart,
+        style=Markup(style),
+        script=Markup(script),
+        policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}",
+    )
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _chart_data(report: Report) -> dict[str, Any]:
+    """Each rank has a row for each of its steps: the step's position among the run's, and then its times."""
+    keys: list[list[tuple[int, int]]] = []
+    for rank in report.ranks:
+        seen: Counter[int] = Counter()  # A profiler that was started again repeats its numbers.
+        keys.append([])
+        for step in rank.steps:
+            keys[-1].append((seen[step.step], step.step))
+            seen[step.step] += 1
+    columns = {key: column for column, key in enumerate(sorted({key for mine in keys for key in mine}))}
+    typical = {rank.rank for rank in report.typical_ranks}
+    return {
+        "steps": [str(number) for _, number in columns],
+        "times": [name.removesuffix("_ns") for name in TIMES],
+        "stragglers": [one.rank for one in report.stragglers],
+        "ranks": [
+            {
+                "rank": rank.rank,
+                "typical": rank.rank in typical,
+                "rows": [
+                    [columns[key], *(getattr(step, name) for name in TIMES)]
+                    for key, step in zip(mine, rank.steps, strict=True)
+                ],
+            }
+            for rank, mine in zip(report.ranks, keys, strict=True)
+        ],
+    }

@@ -1,0 +1,141 @@
+"""The stages of `profile`: discover, analyse, combine and write. The verb and the flow call the same ones."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from shardflow.errors import CheckpointError, DestinationError
+from shardflow.outputs import Status, write_files
+from shardflow.profiling.baseline import Baseline, read_baseline
+from shardflow.profiling.combine import combine
+from shardflow.profiling.discovery import find_traces
+from shardflow.profiling.job import ProfileJob
+from shardflow.profiling.model import Report
+from shardflow.profiling.ranks import assemble
+from shardflow.profiling.report.files import REPORT_FILES, REPORT_JSON, decode_report, render
+from shardflow.profiling.result import ProfileResult
+from shardflow.profiling.workers import Outcome, Unit, analyse_all, make_units
+from shardflow.storage.base import Entry, Store
+from shardflow.storage.urls import open_store
+from shardflow.text import counted, some
+from shardflow.version import VERSION
+
+_UNREADABLE_SHOWN = 10
+_log = logging.getLogger("shardflow")
+
+
+class Discovered(msgspec.Struct, frozen=True):
+    job: ProfileJob
+    whole: Unit
+    baseline: Baseline | None
+    #: It names only the source and the options, unless the destination holds this report already.
+    report: Report
+    #: Empty when there is nothing to do.
+    units: list[Unit]
+    started: float
+
+
+class Combined(msgspec.Struct, frozen=True):
+    """Prefect would look through every step of a bare report that is passed between tasks."""
+
+    report: Report
+
+
+def discover(job: ProfileJob) -> Discovered:
+    """Everything that can be refused is refused here, before gigabytes are read."""
+    started = time.time()
+    store, files = find_traces(job.source, job.source_options)
+    baseline = read_baseline(job.baseline, job.destination_options, job.definitions) if job.baseline else None
+    fingerprint = _fingerprint(job, store, files, baseline)
+    whole = Unit(job.source, store.root, job.source_options, files, job.definitions, job.communication, in_child=False)
+    try:
+        done = _earlier_report(job, fingerprint)
+    except DestinationError as refusal:
+        if not job.dry_run:
+            raise
+        _log.warning(f"A real run would stop: {refusal}")
+        done = None
+    report = done or Report(source=store.url(), definitions=job.definitions, fingerprint=fingerprint)
+    units = [] if done or job.dry_run else make_units(whole, store, job.workers)
+    return Discovered(job, whole, baseline, report, units, started)
+
+
+def _fingerprint(job: ProfileJob, store: Store, files: Sequence[Entry], baseline: Baseline | None) -> str:
+    versions = [(file.path, file.size, file.version) for file in files]
+    against = baseline and (baseline.url, baseline.report.fingerprint)
+    facts = VERSION, store.url(), versions, job.definitions, job.communication, against
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _earlier_report(job: ProfileJob, fingerprint: str) -> Report | None:
+    """The report in the destination, if it is whole and the one that this job would write."""
+    store = open_store(job.destination, job.destination_options)
+    present = [name for name in REPORT_FILES if store.stat(name)]
+    if job.overwrite or not present:
+        return None
+    if (data := store.read_whole(REPORT_JSON)) is not None:
+        with contextlib.suppress(ValueError):
+            if (report := decode_report(data)).fingerprint == fingerprint:
+                # A file may have been unreadable only because its store was away.
+                return report if len(present) == len(REPORT_FILES) and not report.unreadable else None
+    elif fingerprint.encode() in (store.read_whole(REPORT_FILES[0]) or b""):
+        return None  # This job was stopped while it wrote.
+    raise DestinationError(
+        f"{store.url()} already holds another {some(present)}, of other traces or options.\n"
+        "Choose another folder, or pass --overwrite to replace the result there."
+    )
+
+
+def combine_ranks(found: Discovered, outcomes: Sequence[Outcome]) -> Combined:
+    run = assemble(found.whole.store(), outcomes)
+    return Combined(combine(run, found.report, found.job.communication, found.baseline))
+
+
+def write_report(found: Discovered, combined: Combined) -> ProfileResult:
+    store = open_store(found.job.destination, found.job.destination_options)
+    write_files(store, render(combined.report), overwrite=True, dry_run=False)
+    return _result(found, combined.report, "written")
+
+
+def without_work(found: Discovered) -> ProfileResult:
+    return _result(found, found.report, "planned" if found.job.dry_run else "unchanged")
+
+
+def _result(found: Discovered, report: Report, status: Status) -> ProfileResult:
+    for warning in report.warnings:
+        _log.warning(warning)
+    return ProfileResult(
+        **{field.name: getattr(report, field.name) for field in dataclasses.fields(report)},
+        status=status,
+        destination=open_store(found.job.destination, found.job.destination_options).url(),
+        traces=[file.path for file in found.whole.files],
+        size=sum(file.size for file in found.whole.files),
+        seconds=time.time() - found.started,
+    )
+
+
+def unless_unreadable(result: ProfileResult) -> ProfileResult:
+    """A report that lacks a file is written, and is still a failure."""
+    if not result.unreadable:
+        return result
+    lines = [file.message for file in result.unreadable[:_UNREADABLE_SHOWN]]
+    if len(result.unreadable) > len(lines):
+        lines.append(f"{REPORT_JSON} lists {len(result.unreadable) - len(lines):,} more.")
+    error = CheckpointError(
+        f"{counted(len(result.unreadable), 'file')} could not be read. "
+        f"The report in {result.destination} covers the rest.\n" + "\n".join(lines)
+    )
+    error.report = result
+    raise error
+
+
+def run(job: ProfileJob) -> ProfileResult:
+    found = discover(job)
+    if not found.units:
+        return without_work(found)
+    return unless_unreadable(write_report(found, combine_ranks(found, analyse_all(found.units, job.workers))))
