@@ -1,0 +1,41 @@
+"""Analysing profiler traces."""
+
+from collections.abc import Sequence
+
+from shardflow import defaults
+from shardflow.orchestration import wants_flow
+from shardflow.profiling import stages
+from shardflow.profiling.job import profile_job
+from shardflow.profiling.result import ProfileResult
+from shardflow.transfer.job import Location, StorageOptions
+
+
+def profile(
+    source: Location,
+    destination: Location,
+    *,
+    definitions: str = "wall",
+    communication: Sequence[str] = (),
+    baseline: Location | None = None,
+    workers: int = defaults.WORKERS,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    source_options: StorageOptions | None = None,
+    destination_options: StorageOptions | None = None,
+    prefect: bool | None = None,
+) -> ProfileResult:
+    """Report where each step's time went, and which rank held the others up.
+
+    `source` is a folder of torch's or Paddle's traces, or one trace. `communication` holds regular expressions for
+    more names that count as communication. `baseline` is an earlier report, read with `destination_options`.
+
+    If a file cannot be read, the report on the rest is written, and a CheckpointError carries it as its `report`.
+    """
+    parameters = {name: value for name, value in locals().items() if name != "prefect"}
+    job = profile_job(**parameters)
+    if not wants_flow(prefect):
+        return stages.run(job)
+    from shardflow.flows.base import run_flow
+
+    result: ProfileResult = run_flow("profile", parameters)
+    return result

@@ -1,0 +1,33 @@
+"""The stages of analysing profiler traces."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from shardflow.profiling import stages
+from shardflow.profiling.job import ProfileJob
+from shardflow.profiling.result import ProfileResult
+from shardflow.profiling.workers import Children, Outcome, Unit, running
+from shardflow.tasks.base import shardflow_task
+from shardflow.tasks.blocks import with_blocks_read
+
+
+@shardflow_task()
+def discover_traces(job: ProfileJob) -> stages.Discovered:
+    return stages.discover(job)
+
+
+@shardflow_task("analyse {unit}")
+def analyse_traces(unit: Unit) -> list[Outcome]:
+    """A worker on another machine has none of the flow's children, and starts its own."""
+    return (running.get() or Children()).run(msgspec.structs.replace(unit, options=with_blocks_read(unit.options)))
+
+
+@shardflow_task()
+def combine_ranks(found: stages.Discovered, outcomes: Sequence[Outcome]) -> stages.Combined:
+    return stages.combine_ranks(found, outcomes)
+
+
+@shardflow_task()
+def write_report(found: stages.Discovered, combined: stages.Combined) -> ProfileResult:
+    return stages.write_report(found, combined)
