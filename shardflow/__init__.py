@@ -12,8 +12,10 @@ from shardflow.version import VERSION
 if TYPE_CHECKING:
     from shardflow.api import export, inspect, read_tensor, reshape
     from shardflow.checkpoint.topology import Topology
+    from shardflow.profiling.result import ProfileResult
     from shardflow.transfer.inspection import CheckpointInfo, TensorInfo
     from shardflow.transfer.result import Result, ResultFile
+    from shardflow.verbs.profile import profile
 
 __version__ = VERSION
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "CheckpointInfo",
     "DestinationError",
     "PlacementError",
+    "ProfileResult",
     "Result",
     "ResultFile",
     "ShardflowError",
@@ -30,6 +33,7 @@ __all__ = [
     "UsageError",
     "export",
     "inspect",
+    "profile",
     "read_tensor",
     "reshape",
 ]
@@ -39,6 +43,8 @@ _HOMES = {
     **dict.fromkeys(("export", "inspect", "read_tensor", "reshape"), "shardflow.api"),
     **dict.fromkeys(("CheckpointInfo", "TensorInfo"), "shardflow.transfer.inspection"),
     **dict.fromkeys(("Result", "ResultFile"), "shardflow.transfer.result"),
+    "profile": "shardflow.verbs.profile",
+    "ProfileResult": "shardflow.profiling.result",
     "Topology": "shardflow.checkpoint.topology",
 }
 
