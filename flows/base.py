@@ -21,6 +21,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from shardflow import defaults
 from shardflow.credentials import masked, remember
 from shardflow.flows import summary
+from shardflow.flows.dask_cluster import cluster_of, dask_runner
 from shardflow.flows.monitor import monitored
 from shardflow.flows.parameters import checked, plain
 from shardflow.flows.server import connected
@@ -128,11 +129,21 @@ def _run(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
         return function(**parameters)
     try:
         with errors_without_secrets(), monitored(context):
+            if context.flow_run.parent_task_run_id is None and (cluster := cluster_of(context.task_runner)):
+                cluster.check()
             result = function(**with_credentials(parameters))
     except Stopped as stopped:
         return Cancelled(message=str(stopped))
+    except ShardflowError as error:
+        if error.report is not None:
+            error.report = _reported(error.report, context.flow_run.name, started)
+        raise
+    return _reported(result, context.flow_run.name, started)
+
+
+def _reported(result: Any, run_name: str, started: float) -> Any:
     if dataclasses.is_dataclass(result) and not isinstance(result, type) and hasattr(result, "flow_run"):
-        result = dataclasses.replace(result, flow_run=context.flow_run.name)
+        result = dataclasses.replace(result, flow_run=run_name)
     own = getattr(result, "markdown", None)
     summary.publish(own() if callable(own) else summary.describe(result, time.monotonic() - started))
     return result
@@ -144,6 +155,9 @@ def flow_named(verb: str) -> ShardflowFlow[..., Any]:
     return found
 
 
-def run_flow(verb: str, parameters: Mapping[str, Any]) -> Any:
+def run_flow(verb: str, parameters: Mapping[str, Any], dask_scheduler: str | None = None) -> Any:
     """How the package's functions and commands start a flow."""
-    return flow_named(verb)(**plain(parameters))
+    flow = flow_named(verb)
+    if dask_scheduler:
+        flow = flow.with_options(task_runner=dask_runner(dask_scheduler))
+    return flow(**plain(parameters))

@@ -12,6 +12,7 @@ from prefect.client.schemas.actions import ArtifactCreate
 from prefect.context import FlowRunContext
 
 from shardflow.credentials import scrubbed
+from shardflow.sweeping.report import Outcomes
 from shardflow.text import format_size
 
 _ROWS_SHOWN = 500
@@ -32,6 +33,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def describe(result: Any, seconds: float) -> str:
     """The plain fields of any verb's result, and then its lists of sentences."""
+    if isinstance(result, Outcomes):
+        return _outcomes(result)
     fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
     values = {field.name: getattr(result, field.name) for field in fields if field.name not in ("flow_run", "seconds")}
     rows: list[tuple[str, object]] = []
@@ -48,6 +51,19 @@ def describe(result: Any, seconds: float) -> str:
                 rows.append((name, f"{len(value):,}"))
     rows.append(("time", f"{seconds:.1f} s"))
     return "\n".join([table(("", ""), ((name.replace("_", " "), value) for name, value in rows)), *sentences])
+
+
+def _outcomes(result: Outcomes) -> str:
+    """What needs attention comes first, since a long table is cut."""
+    ordered = sorted(result.outcomes, key=lambda one: (one.status != "failed", one.status in ("unchanged", "skipped")))
+    rows = [
+        (one.name, one.status, format_size(one.size), f"{one.seconds:.1f} s", one.destination or "", one.detail)
+        if one.size
+        else (one.name, one.status, "", "", one.destination or "", one.detail)
+        for one in ordered
+    ]
+    total = f"{result.summary}. Wrote {format_size(result.size)} in {result.seconds:.1f} s."
+    return f"{as_text(total)}\n\n{table(('', 'status', 'bytes', 'time', 'destination', 'detail'), rows)}"
 
 
 def publish(markdown: str) -> None:

@@ -1,0 +1,56 @@
+"""What `sweep` and `post_training` return, and `--json` prints."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from shardflow.text import format_size
+
+#: `waiting` is not whole yet, `busy` is being converted by another run, and `skipped` was not asked for.
+Status = Literal["written", "unchanged", "planned", "valid", "waiting", "busy", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one checkpoint of a sweep, or of one step after training."""
+
+    name: str
+    status: Status
+    destination: str | None = None
+    #: What was written, or why nothing was.
+    detail: str = ""
+    size: int = 0
+    seconds: float = 0.0
+
+    def __str__(self) -> str:
+        where = f" to {self.destination}" if self.destination and self.status in ("written", "planned") else ""
+        amount = f" ({format_size(self.size)})" if self.size and where else ""
+        return f"{self.name}: {self.status}{where}{amount}" + (f": {self.detail}" if self.detail else "")
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    source: str | None
+    destination: str | None
+    outcomes: tuple[Outcome, ...]
+    seconds: float
+    #: The name of the Prefect flow run.
+    flow_run: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(outcome.size for outcome in self.outcomes if outcome.status == "written")
+
+    @property
+    def status(self) -> Status:
+        """That of the whole: the most notable of its parts."""
+        notable: tuple[Status, ...] = ("failed", "busy", "written", "planned", "waiting")
+        return next((status for status in notable if self.having(status)), "unchanged")
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(outcome.status for outcome in self.outcomes)
+        return ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "no checkpoints found"
+
+    def having(self, status: Status) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == status]

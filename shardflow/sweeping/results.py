@@ -1,0 +1,117 @@
+"""Tells from a manifest and listings whether a checkpoint is already converted. No header is read."""
+
+import json
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardflow.checkpoint.rank_files import parse_rank_file
+from shardflow.formats.side_files import MANIFEST_NAME, MODEL_FILES, RANDOM_STATE_PATTERN
+from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store
+from shardflow.sweeping.candidates import Candidate, is_within
+from shardflow.transfer.manifest import Manifest, read_manifest
+
+#: `outdated` is this checkpoint's own result, which may be replaced: side files have come since, or it lost files.
+#: `edited` is its own result too, but somebody has changed files in it, which a sweep must not throw away.
+#: `unknown` is left to the conversion, which finds it equal, resumes it, or refuses it.
+State = Literal["current", "outdated", "edited", "unknown"]
+_DATA_SUFFIXES = (".distcp", ".metadata", ".safetensors", ".index.json")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A result, with the options that its manifest would record."""
+
+    verb: str
+    store: Store
+    options: Mapping[str, Any]
+
+
+def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
+    listings = {"": wanted.store.list_folder()}
+    if wanted.verb == "profile":  # A report has no manifest.
+        return "current" if "report.json" in listings[""].files else "unknown"
+    manifest = _find_manifest(wanted.store, listings)
+    if manifest is None or not _same_request(manifest, wanted):
+        return "unknown"
+    present = {root.url(file.path): file for file in (*candidate.files, *candidate.shared)}
+    recorded = {posixpath.join(manifest.source.url, file.path): file for file in manifest.source.files}
+    shared = {file.path for file in candidate.shared}
+    unlisted = [root.url(folder) for folder in candidate.unlisted]
+    changed = False
+    for url, then in recorded.items():
+        now = present.get(url)
+        # A job may write its shared config again with each save.
+        same = now and (now.size == then.size if now.path in shared else now.version == then.version)
+        if _is_data(posixpath.basename(url)):
+            if not same and not any(is_within(url, folder) for folder in unlisted):
+                return "unknown"
+        elif now and not same:
+            changed = True
+    if not any(url in present for url in recorded):
+        return "unknown"
+    written = listings[manifest.folder].files[MANIFEST_NAME].modified
+    carried = {posixpath.basename(file.path) for file in manifest.files}
+    late = (
+        file
+        for url, file in present.items()
+        if url not in recorded
+        and _is_carried(file, wanted.verb)
+        and (file.name not in carried or (file.path not in shared and file.modified > written))
+    )
+    lost, edited = _lost_and_edited(wanted.store, manifest, listings, written)
+    if edited:
+        return "edited"
+    if changed or any(late) or lost:
+        return "outdated"
+    return "unknown" if STATE_FOLDER in listings[""].folders else "current"
+
+
+def _find_manifest(store: Store, listings: dict[str, Listing]) -> Manifest | None:
+    """It lies beside the data: at the top, or in the tag's folder."""
+    for folder in ("", *(name for name in listings[""].folders if not name.startswith("."))):
+        if folder:
+            listings[folder] = store.list_folder(folder)
+        if MANIFEST_NAME in listings[folder].files:
+            manifest = read_manifest(store, folder)
+            return manifest if manifest and manifest.folder == folder else None
+    return None
+
+
+def _same_request(manifest: Manifest, wanted: Wanted) -> bool:
+    """An option that is newer than the manifest was not set then."""
+    options = json.loads(json.dumps(wanted.options))
+    return manifest.verb == wanted.verb and all(
+        manifest.options[key] == value if key in manifest.options else not value
+        for key, value in options.items()
+        if key != "tag"
+    )
+
+
+def _is_data(name: str) -> bool:
+    return bool(parse_rank_file(name)) or name.endswith(_DATA_SUFFIXES) or name.startswith("pytorch_model")
+
+
+def _is_carried(file: Entry, verb: str) -> bool:
+    if verb == "export":
+        return bool(MODEL_FILES.fullmatch(file.name)) or file.name == "adapter_config.json"
+    # A reshape deals the random states out anew, so not all of them are in its result.
+    return verb == "migrate" or not (_is_data(file.name) or re.fullmatch(RANDOM_STATE_PATTERN, file.name))
+
+
+def _lost_and_edited(
+    store: Store, manifest: Manifest, listings: dict[str, Listing], written: float
+) -> tuple[bool, bool]:
+    """Deeper folders are one for each parameter, and are left to `verify`."""
+    lost = edited = False
+    for file in manifest.files:
+        folder, name = posixpath.split(file.path)
+        if "/" not in folder:
+            if folder not in listings:
+                listings[folder] = store.list_folder(folder)
+            found = listings[folder].files.get(name)
+            lost |= found is None
+            edited |= found is not None and (found.size != file.size or found.modified > written)
+    return lost, edited
