@@ -1,0 +1,1 @@
+"""Which GPU each rank should take: traffic, the cluster, the search, and the files that start the job."""

@@ -1,0 +1,60 @@
+"""From a cluster file and `--free-devices` to the GPUs that a job may take."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardflow.errors import PlacementError, UsageError
+from shardflow.formats.settings_files import nearest
+from shardflow.placement.cluster.model import Cluster
+from shardflow.placement.cluster.paddle_json import read_paddle_cluster
+from shardflow.placement.cluster.short_yaml import read_short_cluster
+from shardflow.placement.cluster.values import local_ids
+from shardflow.placement.inputs import reading
+from shardflow.text import some
+
+#: Local ids by host. The key None stands for every host, and the value None for all of a host's GPUs.
+FreeDevices = dict[str | None, frozenset[int] | None]
+
+
+def parse_free_devices(given: str | int | Sequence[int]) -> FreeDevices:
+    """`0,1` on every host, or by host as in DeepSpeed's `--include`: `a:0,1@b:4-7@c`."""
+    free: FreeDevices = {}
+    try:
+        if not isinstance(given, str) or re.fullmatch(r"[0-9,\s\[\]-]*", given):
+            free[None] = local_ids(given)
+        else:
+            for part in given.split("@"):
+                host, colon, ids = part.rpartition(":")
+                name = (host if colon else ids).strip()
+                if name in free:
+                    raise ValueError(f"the host {name!r} is named twice")
+                free[name] = local_ids(ids) if colon else None
+        if frozenset() in free.values() or "" in free:
+            raise ValueError(f"{given!r} leaves out the numbers or a host's name")
+    except ValueError as error:
+        raise UsageError(f"--free-devices takes GPUs as 0,1 for every host, or as a:0,1@b:4-7: {error}.") from None
+    return free
+
+
+def read_cluster(url: str, free: FreeDevices | None, options: Mapping[str, Any]) -> Cluster:
+    """Only the GPUs that are free."""
+    with reading(url, "The cluster", options) as document:
+        if not isinstance(document.data, dict):
+            raise document.error((), "a cluster file has `hosts` and `bandwidth`, or Paddle's `machines`.")
+        is_paddles = "machines" in document.data
+        cluster = read_paddle_cluster(document) if is_paddles else read_short_cluster(document, options)
+    return cluster if free is None else _restricted(cluster, free)
+
+
+def _restricted(cluster: Cluster, free: FreeDevices) -> Cluster:
+    names = [host.name for host in cluster.hosts]
+    for name, ids in free.items():
+        if name is not None and name not in names:
+            raise PlacementError(f"--free-devices: {cluster.url} has no host {name!r}. {nearest(name, names)}")
+        present = {device.local_id for device in cluster.devices if name in (None, names[device.host])}
+        if absent := sorted((ids or set()) - present):
+            where = "on any host" if name is None else f"on {name}"
+            raise PlacementError(f"--free-devices: {cluster.url} has no free GPU {some(absent)} {where}.")
+    allowed = [free.get(name, free.get(None, frozenset())) for name in names]
+    return cluster.only([(ids := allowed[device.host]) is None or device.local_id in ids for device in cluster.devices])

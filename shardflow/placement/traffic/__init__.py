@@ -1,0 +1,1 @@
+"""The traffic graph: the bytes that each rank sends to each other rank."""
