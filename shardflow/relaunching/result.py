@@ -1,0 +1,28 @@
+"""What `relaunch` returns, and `--json` prints."""
+
+from dataclasses import dataclass
+
+from shardflow.checkpoint.topology import Topology
+from shardflow.outputs import Status
+from shardflow.placement.result import PlacementResult
+from shardflow.transfer.result import Result
+
+
+@dataclass(frozen=True)
+class RelaunchResult:
+    """`destination` is what the job gives to `load_checkpoint`, and `ds_config` the config that it must use."""
+
+    status: Status
+    destination: str
+    summary: str
+    topology: Topology
+    ep: int
+    global_batch: int
+    micro_batch: int
+    gradient_accumulation_steps: int
+    ds_config: str
+    checkpoint: Result
+    placement: PlacementResult
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    flow_run: str | None = None

@@ -1,0 +1,179 @@
+"""The stages of a relaunch. All is decided, and may be refused, before the first byte is written."""
+
+import dataclasses
+import logging
+import uuid
+
+from shardflow.checkpoint.dtypes import itemsize
+from shardflow.checkpoint.model import Role
+from shardflow.errors import UsageError
+from shardflow.formats.deepspeed.batch import GLOBAL, MICRO, STEPS
+from shardflow.formats.deepspeed.config import Config
+from shardflow.outputs import check_files, write_files
+from shardflow.placement import stages as placing
+from shardflow.placement.cluster.model import Cluster
+from shardflow.placement.traffic import estimate
+from shardflow.placement.traffic.estimate import Training
+from shardflow.relaunching import job_config
+from shardflow.relaunching.request import RelaunchJob
+from shardflow.relaunching.result import RelaunchResult
+from shardflow.relaunching.sizes import choose_sizes
+from shardflow.storage.base import Store
+from shardflow.storage.urls import open_store
+from shardflow.text import counted, format_size
+from shardflow.threads import in_parallel
+from shardflow.transfer import stages
+from shardflow.transfer.partitioned import Partitioned
+from shardflow.transfer.result import Result
+from shardflow.transfer.run import Run
+
+#: A folder of their own, so that a later reshape does not carry them along as side files.
+LAUNCH_FOLDER, CONFIG_FILE = "launch", "ds_config.json"
+_OWN_FILES = (*placing.OWN_FILES, CONFIG_FILE)
+
+logger = logging.getLogger("shardflow")
+
+
+class Prepared:
+    """The new job, and the files that start it. A plain class, which Prefect passes on without walking it."""
+
+    def __init__(
+        self, job: RelaunchJob, old: Training, new: Training, config: bytes, placed: placing.Placed, warnings: list[str]
+    ) -> None:
+        self.job, self.old, self.new, self.placed, self.warnings = job, old, new, placed, warnings
+        self.files = {CONFIG_FILE: config, **placed.files}
+        destination = open_store(job.reshape.destination, job.reshape.destination_options)
+        self.store: Store = destination.at(destination.full_path(LAUNCH_FOLDER))
+
+
+def prepare(job: RelaunchJob, cluster: Cluster, validated: stages.Validated) -> Prepared:
+    """Choose the topology, write its config in memory, and place its ranks."""
+    asked, old = job.asked, estimate.training_of(validated)
+    config = job_config.starting_config(validated.checkpoint, asked, job.placing.options)
+    batch, warnings = _global_batch(job, old, config)
+    traffic = placing.given_traffic(job.placing)
+    sizes = choose_sizes(old, asked, batch, cluster, traffic.ranks if traffic else None)
+    share = batch // sizes.topology.dp
+    new = dataclasses.replace(
+        old,
+        topology=sizes.topology,
+        ep=sizes.ep,
+        zero_stage=asked.zero_stage or (old.zero_stage if config.stage is None else config.stage),
+        global_batch=batch,
+        micro_steps=share // job_config.micro_batch(config, old, share),
+    )
+    file, changed = job_config.resuming_config(config, new, universal=asked.format == "universal")
+    if traffic is None:
+        model = estimate.model_of(validated)
+        traffic = estimate.estimated_traffic(model, new, job.placing.sequence_length, job.placing.volumes)
+    placed = placing.find_placement(job.placing, cluster, traffic)
+    warnings += [*sizes.warnings, *changed, *_memory_warnings(validated, new, config, placed)]
+    for warning in warnings:
+        logger.warning(warning)
+    return Prepared(job, old, new, file, placed, warnings)
+
+
+def _global_batch(job: RelaunchJob, old: Training, config: Config) -> tuple[int, list[str]]:
+    configured = config.count(GLOBAL)
+    batch = job.global_batch or old.global_batch or configured
+    if not batch:
+        raise UsageError("Neither the checkpoint nor the config records the global batch. Give --global-batch.")
+    if job.global_batch or configured in (None, batch):
+        return batch, []
+    return batch, [
+        f"--ds-config has {GLOBAL} {configured:,}, but the run's global batch of {batch:,} is kept. "
+        "To change it, give --global-batch."
+    ]
+
+
+def _memory_warnings(validated: stages.Validated, new: Training, config: Config, placed: placing.Placed) -> list[str]:
+    """Only what no setting can avoid is counted: the weights and the optimizer's state, evenly spread."""
+    checkpoint, topology = validated.checkpoint, new.topology
+    least = min((device.memory_gb for device in placed.devices if device.memory_gb), default=None)
+    if least is None or config.get("zero_optimization", "offload_optimizer", "device") in ("cpu", "nvme"):
+        return []
+    weights = sum(tensor.numel for tensor in checkpoint.state_dict().values()) * itemsize(checkpoint.precision)
+    state = sum(tensor.nbytes for tensor in checkpoint.with_role(Role.MASTER, Role.STATE))
+    needed = weights / (topology.dp if new.zero_stage == 3 else new.ep)
+    needed = (needed + state / (topology.dp if new.zero_stage else new.ep)) / (topology.pp * topology.tp)
+    if needed <= least * 2**30:
+        return []
+    return [
+        f"The weights and the optimizer's state alone take about {format_size(needed)} on each GPU, and one has only "
+        f"{least:g} GB. The job may need more GPUs, a higher --zero-stage or offloading."
+    ]
+
+
+def partition(prepared: Prepared, validated: stages.Validated) -> Partitioned:
+    """Plan the reshape from the very config that the job will read, so that the two cannot disagree."""
+    job, new = prepared.job.reshape, prepared.new
+    if not job.dry_run:
+        check_files(prepared.store, prepared.files, _OWN_FILES, job.overwrite)
+    target = dataclasses.replace(
+        prepared.job.asked,
+        **dataclasses.asdict(new.topology),
+        ep=new.ep if new.ep != prepared.old.ep else prepared.job.asked.ep,
+        format=prepared.job.asked.format or "deepspeed",
+    )
+    memory = open_store(f"memory://shardflow-{uuid.uuid4().hex}", None)
+    memory.write(CONFIG_FILE, prepared.files[CONFIG_FILE])
+    try:
+        configured = dataclasses.replace(target, ds_config=memory.url(CONFIG_FILE))
+        partitioned = stages.partition(dataclasses.replace(job, target=configured), validated)
+    finally:
+        memory.delete(CONFIG_FILE)
+    partitioned.job = dataclasses.replace(job, target=target)
+    return partitioned
+
+
+def withdraw(prepared: Prepared) -> None:
+    """Before the checkpoint is replaced: an older config beside it could make DeepSpeed load it scrambled."""
+    if not check_files(prepared.store, prepared.files, _OWN_FILES, prepared.job.reshape.overwrite):
+        for name in _OWN_FILES:
+            prepared.store.delete(name)
+
+
+def write_launch_files(prepared: Prepared, reshaped: Result) -> RelaunchResult:
+    job, new, store = prepared.job.reshape, prepared.new, prepared.store
+    status = write_files(store, prepared.files, _OWN_FILES, overwrite=job.overwrite, dry_run=job.dry_run)
+    placement = dataclasses.replace(prepared.placed.result(status, store), files=tuple(sorted(prepared.files)))
+    assert new.global_batch is not None
+    micro = new.global_batch // (new.topology.dp * new.micro_steps)
+    # A reshape tells its user what to put in the config, which is done here.
+    notes = [note for note in reshaped.notes if MICRO not in note and "zero_optimization must" not in note]
+    notes.insert(
+        0,
+        f"The config has {MICRO} {micro} and {STEPS} {new.micro_steps}. "
+        "A job that also takes these, or its parallel sizes, as arguments must be given the same.",
+    )
+    return RelaunchResult(
+        status="written" if reshaped.status == "written" else status,
+        destination=reshaped.destination,
+        summary=f"{new.topology}{f' with EP {new.ep}' * (new.ep > 1)} on {counted(new.topology.world_size, 'GPU')}, "
+        f"with a global batch of {new.global_batch:,}",
+        topology=new.topology,
+        ep=new.ep,
+        global_batch=new.global_batch,
+        micro_batch=micro,
+        gradient_accumulation_steps=new.micro_steps,
+        ds_config=store.url(CONFIG_FILE),
+        checkpoint=reshaped,
+        placement=placement,
+        notes=tuple(notes),
+        warnings=(*prepared.warnings, *placement.warnings, *reshaped.warnings),
+    )
+
+
+def relaunch(job: RelaunchJob) -> RelaunchResult:
+    """The chain of `flows/relaunch.py`, with threads in place of Prefect."""
+    cluster = placing.read_cluster(job.placing)
+    validated = stages.validate(stages.discover(job.reshape.source))
+    prepared = prepare(job, cluster, validated)
+    partitioned = partition(prepared, validated)
+    if job.reshape.dry_run:
+        return write_launch_files(prepared, stages.preview(partitioned))
+    with Run(partitioned) as run:
+        in_parallel(lambda unit: stages.merge(run.ticket, unit), run.pending, job.reshape.workers, run.cancel)
+        withdraw(prepared)
+        reshaped = stages.write(run)
+    return write_launch_files(prepared, reshaped)
