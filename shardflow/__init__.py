@@ -12,30 +12,44 @@ from shardflow.version import VERSION
 if TYPE_CHECKING:
     from shardflow.api import export, inspect, read_tensor, reshape
     from shardflow.checkpoint.topology import Topology
+    from shardflow.placement.result import PlacedRank, PlacementResult
     from shardflow.profiling.result import ProfileResult
+    from shardflow.relaunching.result import RelaunchResult
+    from shardflow.trainer.files import TrainerResult
     from shardflow.transfer.inspection import CheckpointInfo, TensorInfo
     from shardflow.transfer.result import Result, ResultFile
+    from shardflow.verbs.place import place
     from shardflow.verbs.profile import profile
+    from shardflow.verbs.relaunch import relaunch
+    from shardflow.verbs.trainer import read_trainer, write_trainer
 
 __version__ = VERSION
 __all__ = [
     "CheckpointError",
     "CheckpointInfo",
     "DestinationError",
+    "PlacedRank",
     "PlacementError",
+    "PlacementResult",
     "ProfileResult",
+    "RelaunchResult",
     "Result",
     "ResultFile",
     "ShardflowError",
     "StorageError",
     "TensorInfo",
     "Topology",
+    "TrainerResult",
     "UsageError",
     "export",
     "inspect",
+    "place",
     "profile",
     "read_tensor",
+    "read_trainer",
+    "relaunch",
     "reshape",
+    "write_trainer",
 ]
 
 # Loaded on first use, so that `shardflow --help` does not wait for numpy.
@@ -45,6 +59,12 @@ _HOMES = {
     **dict.fromkeys(("Result", "ResultFile"), "shardflow.transfer.result"),
     "profile": "shardflow.verbs.profile",
     "ProfileResult": "shardflow.profiling.result",
+    **dict.fromkeys(("PlacedRank", "PlacementResult"), "shardflow.placement.result"),
+    **dict.fromkeys(("read_trainer", "write_trainer"), "shardflow.verbs.trainer"),
+    "place": "shardflow.verbs.place",
+    "relaunch": "shardflow.verbs.relaunch",
+    "RelaunchResult": "shardflow.relaunching.result",
+    "TrainerResult": "shardflow.trainer.files",
     "Topology": "shardflow.checkpoint.topology",
 }
 

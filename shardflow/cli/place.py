@@ -18,11 +18,27 @@ CLUSTER_HELP = "The hosts and their GPUs: a short YAML file, or Paddle's cluster
 Cluster = Annotated[str, Argument(metavar="CLUSTER", help=CLUSTER_HELP)]
 Ops = Annotated[str | None, Option(metavar="FILE", help="The traffic, as each rank's ops.", rich_help_panel=_PLACING)]
 Traces = Annotated[str | None, Option(metavar="URL", help="The traffic, as profiler traces.", rich_help_panel=_PLACING)]
-Checkpoint = Annotated[str | None, Option(metavar="SRC", help="Estimate the traffic from this checkpoint.", rich_help_panel=_PLACING)]
-Volumes = Annotated[str, Option(metavar="ring|paddle", help="Count what rings send, or as Paddle does.", rich_help_panel=_PLACING)]
-FreeDevices = Annotated[str | None, Option(metavar="0,1|a:0,1@b:2", help="Use only these GPUs, on every host or by host.", rich_help_panel=_PLACING)]
-Launcher = Annotated[str, Option(metavar="NAME", help="Search only what this launcher can express: torchrun, deepspeed, slurm, paddle, any or all.", rich_help_panel=_PLACING)]
-SequenceLength = Annotated[int | None, Option(help="The tokens in a sample, for an estimate of the traffic.", rich_help_panel=_PLACING)]
+Checkpoint = Annotated[
+    str | None, Option(metavar="SRC", help="Estimate the traffic from this checkpoint.", rich_help_panel=_PLACING)
+]
+Volumes = Annotated[
+    str, Option(metavar="ring|paddle", help="Count what rings send, or as Paddle does.", rich_help_panel=_PLACING)
+]
+FreeDevices = Annotated[
+    str | None,
+    Option(metavar="0,1|a:0,1@b:2", help="Use only these GPUs, on every host or by host.", rich_help_panel=_PLACING),
+]
+Launcher = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="Search only what this launcher can express: torchrun, deepspeed, slurm, paddle, any or all.",
+        rich_help_panel=_PLACING,
+    ),
+]
+SequenceLength = Annotated[
+    int | None, Option(help="The tokens in a sample, for an estimate of the traffic.", rich_help_panel=_PLACING)
+]
 Seed = Annotated[int, Option(help="The same seed gives the same placement.", rich_help_panel=_PLACING)]
 
 

@@ -103,7 +103,9 @@ def _verdict(solved: Solution, launcher: str, has_traffic: bool) -> str:
     if solved.cost < solved.identity_cost:
         proof = f" No placement{among} scores less." if solved.proved else ""
         saved = 100 * (1 - solved.cost / solved.identity_cost)
-        return f"Cost {solved.cost:.4g} s, against {solved.identity_cost:.4g} s in rank order: {saved:.3g}% less.{proof}"
+        return (
+            f"Cost {solved.cost:.4g} s, against {solved.identity_cost:.4g} s in rank order: {saved:.3g}% less.{proof}"
+        )
     proof = f"no placement{among} scores less" if solved.proved else f"the search found no better placement{among}"
     return f"Rank order is already best, at a cost of {solved.cost:.4g} s: {proof}."
 
@@ -147,7 +149,9 @@ def find_placement(placing: Placing, cluster: Cluster, traffic: Traffic) -> Plac
 
 def write_placement(job: PlaceJob, placed: Placed) -> PlacementResult:
     store = open_store(job.destination, job.destination_options)
-    return placed.result(write_files(store, placed.files, OWN_FILES, overwrite=job.overwrite, dry_run=job.dry_run), store)
+    return placed.result(
+        write_files(store, placed.files, OWN_FILES, overwrite=job.overwrite, dry_run=job.dry_run), store
+    )
 
 
 def place(job: PlaceJob) -> PlacementResult:
