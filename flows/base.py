@@ -20,6 +20,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardflow import defaults
 from shardflow.credentials import masked, remember
+from shardflow.errors import ShardflowError
 from shardflow.flows import summary
 from shardflow.flows.dask_cluster import cluster_of, dask_runner
 from shardflow.flows.monitor import monitored

@@ -47,7 +47,9 @@ def steps_of(parameters: Mapping[str, Any]) -> dict[str, Parameters]:
             if not section.get("source"):
                 raise UsageError("profile needs a `source` of its own: the folder of the traces.")
         elif "source" in section or "tag" in section:
-            raise UsageError(f"{step} cannot have a source or tag of its own. Every step reads the one that is validated.")
+            raise UsageError(
+                f"{step} cannot have a source or tag of its own. Every step reads the one that is validated."
+            )
         if step == "validate":  # What a conversion needs in order to read the checkpoint, so does its validation.
             for other in (sections[name] for name in CONVERSIONS if name in sections):
                 inherited |= {key: other[key] for key in READING if key in other and not inherited.get(key)}
