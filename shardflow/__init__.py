@@ -16,18 +16,27 @@ if TYPE_CHECKING:
     from shardflow.profiling.result import ProfileResult
     from shardflow.relaunching.result import RelaunchResult
     from shardflow.trainer.files import TrainerResult
+    from shardflow.transfer.checking.report import Difference, Verification
+    from shardflow.transfer.checking.validation import Validation
     from shardflow.transfer.inspection import CheckpointInfo, TensorInfo
+    from shardflow.transfer.migration.migration import MigratedFolder, Migration
     from shardflow.transfer.result import Result, ResultFile
+    from shardflow.verbs.migrate import migrate
     from shardflow.verbs.place import place
     from shardflow.verbs.profile import profile
     from shardflow.verbs.relaunch import relaunch
     from shardflow.verbs.trainer import read_trainer, write_trainer
+    from shardflow.verbs.validate import validate
+    from shardflow.verbs.verify import verify
 
 __version__ = VERSION
 __all__ = [
     "CheckpointError",
     "CheckpointInfo",
     "DestinationError",
+    "Difference",
+    "MigratedFolder",
+    "Migration",
     "PlacedRank",
     "PlacementError",
     "PlacementResult",
@@ -41,14 +50,19 @@ __all__ = [
     "Topology",
     "TrainerResult",
     "UsageError",
+    "Validation",
+    "Verification",
     "export",
     "inspect",
+    "migrate",
     "place",
     "profile",
     "read_tensor",
     "read_trainer",
     "relaunch",
     "reshape",
+    "validate",
+    "verify",
     "write_trainer",
 ]
 
@@ -66,6 +80,14 @@ _HOMES = {
     "RelaunchResult": "shardflow.relaunching.result",
     "TrainerResult": "shardflow.trainer.files",
     "Topology": "shardflow.checkpoint.topology",
+    "Difference": "shardflow.transfer.checking.report",
+    "Verification": "shardflow.transfer.checking.report",
+    "Validation": "shardflow.transfer.checking.validation",
+    "MigratedFolder": "shardflow.transfer.migration.migration",
+    "Migration": "shardflow.transfer.migration.migration",
+    "migrate": "shardflow.verbs.migrate",
+    "validate": "shardflow.verbs.validate",
+    "verify": "shardflow.verbs.verify",
 }
 
 if not TYPE_CHECKING:

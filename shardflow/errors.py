@@ -1,11 +1,25 @@
 """One family of errors. A message names the file or tensor, what was found, and what to do."""
 
+from collections.abc import Sequence
+from typing import Self
+
+_LINES_SHOWN = 50
+
 
 class ShardflowError(Exception):
     """An expected failure. The command line prints its message and no traceback."""
 
     #: What the verb would have returned, where it got to its end and found faults.
     report: object = None
+
+    @classmethod
+    def listing(cls, heading: str, faults: Sequence[str], report: object, remedy: str = "") -> Self:
+        lines = list(faults[:_LINES_SHOWN])
+        if len(faults) > len(lines):
+            lines.append(f"... and {len(faults) - len(lines):,} more (--json lists them all)")
+        error = cls("\n".join([heading, *(f"  {line}" for line in lines), remedy]).rstrip())
+        error.report = report
+        return error
 
 
 class UsageError(ShardflowError):

@@ -1,13 +1,14 @@
 """The commands that describe and convert a checkpoint."""
 
 import logging
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import shardflow
 from shardflow import defaults
 from shardflow.cli import options, output
+from shardflow.cli.running import run_verb
 
 
 def demo(
@@ -94,7 +95,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint's weights as plain safetensors or torch files."""
-    _convert("export", locals())
+    run_verb("export", locals(), output.show_result)
 
 
 def reshape(
@@ -131,15 +132,4 @@ def reshape(
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint for another topology, ZeRO stage or format. What is not given stays as it is."""
-    _convert("reshape", locals())
-
-
-def _convert(verb: str, arguments: dict[str, Any]) -> None:
-    from shardflow.cli.progress import showing_progress
-
-    with showing_progress(verb):
-        result = getattr(shardflow, verb)(**options.to_parameters(arguments))
-    if arguments["as_json"]:
-        output.show_json(result)
-    else:
-        output.show_result(result)
+    run_verb("reshape", locals(), output.show_result)

@@ -38,7 +38,7 @@ def _common(
 
 for _command in (convert.demo, convert.inspect, convert.export, convert.reshape):
     app.command()(_command)
-for _name in ("profile", "place", "trainer", "relaunch", "run", "sweep", "serve"):
+for _name in ("validate", "verify", "migrate", "profile", "place", "trainer", "relaunch", "run", "sweep", "serve"):
     if importlib.util.find_spec(f"shardflow.cli.{_name}"):
         app.command()(getattr(importlib.import_module(f"shardflow.cli.{_name}"), _name))
 

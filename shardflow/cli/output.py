@@ -47,13 +47,20 @@ def show_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=dataclasses.asdict))
 
 
-def _table(rows: Sequence[Sequence[str]], limit: int | None = None, hint: str = "") -> None:
+def show_table(rows: Sequence[Sequence[str]], limit: int | None = None, hint: str = "") -> None:
     shown = rows[:limit]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     for row in shown:
         show("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
     if len(shown) < len(rows):
         show(f"  ... and {len(rows) - len(shown):,} more ({hint})")
+
+
+def show_notes(notes: Sequence[str], flow_run: str | None) -> None:
+    if flow_run:
+        show(f"Prefect flow run: {flow_run}")
+    for note in notes:
+        show(note)
 
 
 def show_result(result: "Result") -> None:
@@ -64,7 +71,7 @@ def show_result(result: "Result") -> None:
             (file.path, format_size(file.size), f"from {counted(len(file.reads or ()), 'file')}")
             for file in result.files
         ]
-        _table(rows, _ROWS_SHOWN, "--json lists them all")
+        show_table(rows, _ROWS_SHOWN, "--json lists them all")
         requests, units = counted(result.read_requests or 0, "request"), counted(result.units, "work unit")
         show(f"Would read {format_size(result.read_bytes or 0)} from {result.source} in {requests}, as {units}.")
     elif result.status == "unchanged":
@@ -73,10 +80,7 @@ def show_result(result: "Result") -> None:
         show(f"Wrote {result.summary} to {result.destination}: {amount} in {result.seconds:.1f} s.")
         if result.units_resumed:
             show(f"{result.units_resumed:,} of {counted(result.units, 'work unit')} were done by an earlier run.")
-    if result.flow_run:
-        show(f"Prefect flow run: {result.flow_run}")
-    for note in result.notes:
-        show(note)
+    show_notes(result.notes, result.flow_run)
 
 
 def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:
@@ -93,13 +97,13 @@ def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:
         "files": f"{info.files:,} ({format_size(info.size)})",
     }
     show(info.url)
-    _table([(label, str(value)) for label, value in facts.items() if value is not None])
+    show_table([(label, str(value)) for label, value in facts.items() if value is not None])
     show("Size by role")
-    _table([(role, format_size(size)) for role, size in info.size_by_role.items()])
+    show_table([(role, format_size(size)) for role, size in info.size_by_role.items()])
     rows: dict[str, list[str]] = {}
     for tensor in info.tensors:
         row = rows.setdefault(tensor.name, [tensor.name, str(list(tensor.shape)), tensor.dtype, ""])
         row[3] = f"{row[3]} {tensor.role}".strip()
     ties = [[alias, "", "", f"tied to {name}"] for alias, name in info.aliases.items()]
     show("Tensors")
-    _table([*rows.values(), *ties], None if all_tensors else _ROWS_SHOWN, "--all lists them")
+    show_table([*rows.values(), *ties], None if all_tensors else _ROWS_SHOWN, "--all lists them")

@@ -14,7 +14,7 @@ from typing import Any
 from shardflow.checkpoint.model import SourceFile, Sources
 from shardflow.checkpoint.rank_files import RankFile, model_file_name, parse_rank_file
 from shardflow.checkpoint.values import as_number
-from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.torch_archive.reader import open_archives
 from shardflow.storage.base import Entry, Listing, Store
 from shardflow.text import counted, natural_key, some
@@ -31,6 +31,7 @@ class _File:
     ranks: RankFile
     source: SourceFile
     problem: str | None = None
+    is_cut: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
     needs_optimizer_files: bool = False
     needs_layer_files: bool = False
@@ -42,6 +43,8 @@ class Audit:
 
     findings: list[str]
     files: list[SourceFile]
+    #: Whether a save that is still being written would look like this.
+    only_incomplete: bool
 
 
 def audit(store: Store, folder: str, listing: Listing) -> Audit:
@@ -49,12 +52,11 @@ def audit(store: Store, folder: str, listing: Listing) -> Audit:
     named = [(entry, ranks) for entry in entries if (ranks := parse_rank_file(entry.name))]
     files = in_parallel(lambda pair: _open(store, *pair), named)
     findings = [file.problem for file in files if file.problem]
-    if files:
-        # A Universal checkpoint keeps the model files, and its state in `zero/`.
-        has_own_state = "zero" in listing.folders
-        faults = (*_disagreements(files), *_absences(files, has_own_state))
-        findings += [f"{store.url(folder)} {fault}" for fault in faults]
-    return Audit(findings, [file.source for file in files])
+    # A Universal checkpoint keeps the model files, and its state in `zero/`.
+    faults = [*_disagreements(files), *_absences(files, "zero" in listing.folders)] if files else []
+    findings += [f"{store.url(folder)} {fault}" for fault in faults]
+    unfinished = sum(file.is_cut for file in files) + sum(fault.startswith("is missing") for fault in faults)
+    return Audit(findings, [file.source for file in files], unfinished == len(findings))
 
 
 def _open(store: Store, entry: Entry, ranks: RankFile) -> _File:
@@ -65,7 +67,7 @@ def _open(store: Store, entry: Entry, ranks: RankFile) -> _File:
     except UnsupportedError:
         return file
     except CheckpointError as error:
-        file.problem = str(error).partition("\n")[0]
+        file.problem, file.is_cut = str(error).partition("\n")[0], isinstance(error, IncompleteCheckpointError)
         return file
     file.source = sources.files[0]
     saved = f"{archive.saved_as}.pt"

@@ -47,6 +47,8 @@ class Listing(msgspec.Struct):
 
     files: dict[str, Entry] = {}
     folders: list[str] = []
+    #: What is neither: a link that leads nowhere, a socket, or keys with an empty name in their path.
+    others: list[str] = []
 
 
 class StoredPart(NamedTuple):

@@ -69,6 +69,8 @@ class LocalStore(Store):
                     listing.folders.append(name)
                 elif file := self.stat(path):
                     listing.files[name] = file
+                elif os.path.lexists(self.full_path(path)):
+                    listing.others.append(name)
         return listing
 
     def stat(self, path: str) -> Entry | None:

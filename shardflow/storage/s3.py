@@ -94,8 +94,9 @@ class S3Store(Store):
                 if name := item["Key"][len(prefix) :]:
                     path = f"{folder}/{name}" if folder else name
                     listing.files[name] = self._entry(path, item["Size"], item)
-            names = (item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ()))
-            listing.folders.extend(name for name in names if name)
+            for item in page.get("CommonPrefixes", ()):
+                name = item["Prefix"][len(prefix) : -1]
+                (listing.folders if name else listing.others).append(name or "/")
             if not page.get("IsTruncated"):
                 return listing
             fields["ContinuationToken"] = page["NextContinuationToken"]

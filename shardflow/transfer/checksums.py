@@ -75,6 +75,25 @@ class SourceChecks(msgspec.Struct):
 
 def check_sources(sources: Sources, spans: Iterable[Span], store: Store) -> SourceChecks:
     """Compare what was read with the CRCs that torch saved, and itself never checks."""
+    checks, damaged = compare_records(sources, spans, store)
+    if damaged:
+        raise damage_error(damaged)
+    return checks
+
+
+def damage_error(damaged: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{mismatch_in(some(damaged, 3))}\n"
+        "It was damaged after the save. Restore it from another copy, or pick another tag. Nothing was published."
+    )
+
+
+def mismatch_in(records: str) -> str:
+    return f"The data in {records} does not match the CRC32 that was saved with it."
+
+
+def compare_records(sources: Sources, spans: Iterable[Span], store: Store) -> tuple[SourceChecks, list[str]]:
+    """What could be checked, and the records that are damaged."""
     checks = SourceChecks()
     known = by_file(spans)
     due: list[tuple[int, Checksum]] = []
@@ -106,11 +125,6 @@ def check_sources(sources: Sources, spans: Iterable[Span], store: Store) -> Sour
         for index, record in due
         if complete[index].crc(record.offset, record.offset + record.size) != record.crc
     ]
-    if damaged:
-        raise CheckpointError(
-            f"The data in {some(damaged, 3)} does not match the CRC32 that was saved with it.\n"
-            "It was damaged after the save. Restore it from another copy, or pick another tag. Nothing was published."
-        )
     checks.records_checked = len(due)
     checks.saved_without_crc = list(dict.fromkeys(checks.saved_without_crc))
-    return checks
+    return checks, damaged

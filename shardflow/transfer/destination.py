@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 
 from shardflow.errors import DestinationError
 from shardflow.formats.outline import Outline
@@ -36,11 +37,27 @@ def refuse_overlap(destination: Store, outline: Outline, given: Store, root: Sto
         or any(_within(folder, inside) for folder in folders for inside in (given.real_path(), root.real_path(tag)))
         or any(posixpath.dirname(path) in folders for path in source_files)
     )
-    if overlaps and destination.remote:  # Two services can use the same bucket name.
-        witness = outline.layout.sources.files[0]
-        mine, theirs = root.stat(witness.path), destination.at(root.root).stat(witness.path)
-        overlaps = mine == theirs
     if overlaps:
+        _refuse_same_service(destination, given, root, outline.layout.sources.files[0].path)
+
+
+def refuse_copy_onto_source(destination: Store, given: Store, root: Store, paths: list[str]) -> None:
+    """`paths` are the files to copy, relative to both `root` and the destination."""
+    if destination.scheme != root.scheme or not paths:
+        return
+    folders = {posixpath.dirname(path) for path in paths} | {""}
+    sources = {given.real_path(), *(root.real_path(folder) for folder in folders if folder)}
+    holding = {posixpath.dirname(root.real_path(path)) for path in paths}
+    for target in map(destination.real_path, folders):
+        above = {target, *map(str, PurePosixPath(target).parents)}
+        if target in holding or above & sources:
+            _refuse_same_service(destination, given, root, paths[0])
+            return
+
+
+def _refuse_same_service(destination: Store, given: Store, root: Store, witness: str) -> None:
+    """Two services can use the same bucket name, and then differ in the file `witness`, if only in its time."""
+    if not destination.remote or root.stat(witness) == destination.at(root.root).stat(witness):
         raise DestinationError(
             f"The destination {destination.url()} overlaps the source {given.url()}, which is never written to.\n"
             "Choose a folder outside it."

@@ -11,7 +11,7 @@ from shardflow.checkpoint.model import SourceFile
 from shardflow.storage.base import Store
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.checksums import Span, Spans, by_file
-from shardflow.transfer.progress import Progress
+from shardflow.transfer.progress import Progress, raise_if_stopped, stop_requests
 
 #: A file's index, and a start and a stop in it.
 Range = tuple[int, int, int]
@@ -44,9 +44,10 @@ def read_spans(
     threads = max(min(max(REQUESTS_AT_ONCE, workers) if store.remote else workers, memory // (2 * size)), 1)
     edges = [record_edges(file) for file in files]
     chunks = ((index, at, min(at + size, stop)) for index, start, stop in ranges for at in range(start, stop, size))
-    turn, stopped = threading.Lock(), threading.Event()
+    turn, stopped, requests = threading.Lock(), threading.Event(), stop_requests.get()
 
     def take() -> Range | None:
+        raise_if_stopped(requests)
         with turn:
             return None if stopped.is_set() else next(chunks, None)
 
@@ -63,9 +64,15 @@ def read_spans(
     return [span for spans in in_parallel(work, range(threads), threads, stopped.set) for span in spans]
 
 
-def file_crcs(files: Sequence[SourceFile], spans: Iterable[Span]) -> list[int]:
-    grouped = by_file(spans)
-    return [Spans(grouped[index]).crc(0, file.size) for index, file in enumerate(files)]
+def missing(files: Sequence[SourceFile], spans: Iterable[Span], only: Iterable[int] | None = None) -> list[Range]:
+    """What is still to be read before these files' whole CRCs are known."""
+    grouped, indices = by_file(spans), range(len(files)) if only is None else only
+    return [(index, *gap) for index in indices for gap in Spans(grouped[index]).gaps(0, files[index].size)]
+
+
+def file_crcs(files: Sequence[SourceFile], spans: Iterable[Span], only: Iterable[int] | None = None) -> dict[int, int]:
+    grouped, indices = by_file(spans), range(len(files)) if only is None else only
+    return {index: Spans(grouped[index]).crc(0, files[index].size) for index in indices}
 
 
 def unread(files: Sequence[SourceFile], spans: Iterable[Span]) -> Iterator[Range]:

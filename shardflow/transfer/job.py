@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardflow.checkpoint.dtypes import SHORT_NAMES
@@ -69,10 +69,34 @@ class Job:
     dry_run: bool
     overwrite: bool
     destination_options: StorageOptions = field(repr=False)
+    include_incomplete: bool = False
 
     @property
     def verb(self) -> str:
         return "migrate" if self.target is None else "reshape" if isinstance(self.target, Reshape) else "export"
+
+
+@dataclass(frozen=True)
+class Check:
+    """A job that only reads. `verify` compares the source with `other`, or with its manifest if there is none."""
+
+    source: Source
+    workers: int
+    memory: int
+    deep: bool = False
+    other: Source | None = None
+    hf: str | None = None
+
+
+def validate_job(*, deep: bool, workers: int, memory: int | str, **source: Any) -> Check:
+    return Check(Source.of(**source), positive(workers, "--workers"), parse_size(memory, "--memory"), deep)
+
+
+def verify_job(
+    *, destination: Location | None, destination_options: StorageOptions | None, hf: Location | None, **common: Any
+) -> Check:
+    other = None if destination is None else Source.of(destination, source_options=destination_options)
+    return replace(validate_job(deep=False, **common), other=other, hf=_optional_address(hf, "--hf"))
 
 
 def export_job(
@@ -149,8 +173,8 @@ def reshape_job(
     return _job(target, **common)
 
 
-def migrate_job(**common: Any) -> Job:
-    return _job(None, **common)
+def migrate_job(*, include_incomplete: bool, **common: Any) -> Job:
+    return replace(_job(None, **common), include_incomplete=include_incomplete)
 
 
 def _job(

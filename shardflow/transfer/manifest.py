@@ -5,11 +5,18 @@ from typing import Any
 
 import msgspec
 
+from shardflow.errors import CheckpointError
 from shardflow.formats.side_files import MANIFEST_NAME
-from shardflow.storage.base import Store
+from shardflow.storage.base import Entry, Store
+from shardflow.text import MIB, decode_text, format_size
 from shardflow.transfer.checksums import SourceChecks
 
 MANIFEST_VERSION = 1
+_MAX_BYTES = 256 * MIB
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
 
 
 class SourceVersion(msgspec.Struct):
@@ -56,12 +63,23 @@ def manifest_path(folder: str) -> str:
 
 def read_manifest(store: Store, folder: str) -> Manifest | None:
     """None unless there is one that this release can read."""
-    data = store.read_whole(manifest_path(folder))
+    file = store.stat(manifest_path(folder))
     try:
-        manifest = None if data is None else msgspec.json.decode(data, type=Manifest)
-    except msgspec.DecodeError:
+        return None if file is None else load_manifest(store, file)
+    except CheckpointError:
         return None
-    return manifest if manifest and manifest.format_version == MANIFEST_VERSION else None
+
+
+def load_manifest(store: Store, file: Entry) -> Manifest:
+    if file.size > _MAX_BYTES:
+        raise CheckpointError(f"{store.url(file.path)} has {format_size(file.size)}, which is more than any manifest.")
+    try:
+        text = decode_text(store.read(file, 0, file.size))
+        if (version := msgspec.json.decode(text, type=_Versioned).format_version) != MANIFEST_VERSION:
+            raise CheckpointError(f"{store.url(file.path)} has format version {version}. Upgrade shardflow to read it.")
+        return msgspec.json.decode(text, type=Manifest)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise CheckpointError(f"{store.url(file.path)} is damaged: {error}.") from None
 
 
 def write_manifest(store: Store, manifest: Manifest) -> None:

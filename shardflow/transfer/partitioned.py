@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any
 
 from shardflow.formats.outline import Outline
@@ -38,9 +39,12 @@ class Partitioned:
         outline: Outline,
         plan: Plan,
         started: float,
+        examine_source: Callable[[], None] = lambda: None,
     ) -> None:
         self.job, self.root, self.tag, self.destination = job, root, tag, destination
         self.outline, self.plan, self.started = outline, plan, started
+        #: The checks that read tensor data, and are left out of a dry run and of a job that is already done.
+        self.examine_source = examine_source
         self.checks = SourceChecks()
         #: Each target file's CRC32, by its index.
         self.crcs: dict[int, int] = {}

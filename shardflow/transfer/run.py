@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Self
 
 from shardflow.errors import CheckpointError, DestinationError, ShardflowError, UsageError
-from shardflow.storage.base import STATE_FOLDER, is_inside
+from shardflow.storage.base import is_inside
 from shardflow.threads import in_parallel
 from shardflow.transfer import destination as places
 from shardflow.transfer.lease import Lease
@@ -59,9 +59,10 @@ class Run:
 
     def __enter__(self) -> Self:
         self._look()  # Before the lease, so that a refused destination is not touched at all.
-        leftovers = self._store.list_folder(STATE_FOLDER)
-        if self._finished and not (leftovers.files or leftovers.folders):
+        if self._finished and not self._state.has_leftovers():
             return self
+        if not self._finished:
+            self._partitioned.examine_source()
         self._lease.take()
         try:
             self._look()

@@ -9,6 +9,7 @@ from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
 from shardflow.threads import in_parallel
 from shardflow.transfer import destination as places
+from shardflow.transfer.checking.consistency import check_consistency
 from shardflow.transfer.job import Job, Source
 from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.plan import batches, make_plan, window_bytes
@@ -56,7 +57,13 @@ def partition(job: Job, validated: Validated) -> Partitioned:
     plan = make_plan(discovered.root.url(), outline.layout, destination, job.memory, job.workers)
     for warning in outline.warnings:
         logger.warning(warning)
-    return Partitioned(job, discovered.root, checkpoint.tag, destination, outline, plan, discovered.started)
+
+    def examine() -> None:
+        for warning in check_consistency(checkpoint, discovered.root):
+            outline.warnings.append(warning)
+            logger.warning(warning)
+
+    return Partitioned(job, discovered.root, checkpoint.tag, destination, outline, plan, discovered.started, examine)
 
 
 def merge(ticket: Ticket, unit: int) -> None:
@@ -100,8 +107,10 @@ def preview(partitioned: Partitioned) -> Result:
 def convert(job: Job) -> Result:
     """The chain of `flows/convert.py`, with threads in place of Prefect."""
     partitioned = partition(job, validate(discover(job.source)))
-    if job.dry_run:
-        return preview(partitioned)
+    return preview(partitioned) if job.dry_run else carry_out(partitioned)
+
+
+def carry_out(partitioned: Partitioned) -> Result:
     with Run(partitioned) as run:
-        in_parallel(lambda unit: merge(run.ticket, unit), run.pending, job.workers, run.cancel)
+        in_parallel(lambda unit: merge(run.ticket, unit), run.pending, partitioned.job.workers, run.cancel)
         return write(run)

@@ -61,6 +61,10 @@ class RunState:
     def header(self) -> Header | None:
         return self._load(_HEADER, Header)
 
+    def has_leftovers(self) -> bool:
+        listing = self._store.list_folder(STATE_FOLDER)
+        return bool(listing.files or listing.folders)
+
     def belongs_to(self, fingerprint: str) -> bool:
         header = self.header()
         return header is not None and (header.format_version, header.fingerprint) == (

@@ -1,0 +1,1 @@
+"""Proving a checkpoint whole, and two checkpoints equal. Nothing here writes."""

@@ -1,0 +1,1 @@
+"""Copying a tree of checkpoints byte for byte, as one run for each checkpoint."""

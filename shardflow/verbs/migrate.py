@@ -1,0 +1,35 @@
+"""Copying checkpoints between stores."""
+
+from shardflow import defaults
+from shardflow.orchestration import wants_flow
+from shardflow.transfer import stages
+from shardflow.transfer.job import Location, StorageOptions, migrate_job
+from shardflow.transfer.migration.migration import Migration, Surveyed, copy_all
+
+
+def migrate(
+    source: Location,
+    destination: Location,
+    *,
+    tag: str | None = None,
+    include_incomplete: bool = False,
+    workers: int = defaults.WORKERS,
+    memory: int | str = defaults.MEMORY,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    source_options: StorageOptions | None = None,
+    destination_options: StorageOptions | None = None,
+    prefect: bool | None = None,
+) -> Migration:
+    """Copy a checkpoint, or a tree of them, byte for byte, and verify the copy. The source is never changed.
+
+    If any is left out, the others are copied and it raises CheckpointError, whose `report` is the result.
+    """
+    parameters = {name: value for name, value in locals().items() if name != "prefect"}
+    job = migrate_job(**parameters)
+    if not wants_flow(prefect):
+        return copy_all(Surveyed(job), stages.carry_out)
+    from shardflow.flows.base import run_flow
+
+    result: Migration = run_flow("migrate", parameters)
+    return result

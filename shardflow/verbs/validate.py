@@ -1,0 +1,42 @@
+"""Checking that a checkpoint is whole."""
+
+from collections.abc import Sequence
+
+from shardflow import defaults
+from shardflow.orchestration import wants_flow
+from shardflow.transfer.checking import validation
+from shardflow.transfer.job import Location, StorageOptions, validate_job
+
+
+def validate(
+    source: Location,
+    *,
+    deep: bool = False,
+    tag: str | None = None,
+    working_weights: bool = False,
+    param_groups: Location | None = None,
+    per_rank_state: Sequence[str] = (),
+    rules: Location | None = None,
+    tp_replicas: str | None = None,
+    source_model_prefix: str | None = None,
+    source_optimizer_prefix: str | None = None,
+    tie: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    buffers: Sequence[str] = (),
+    workers: int = defaults.WORKERS,
+    memory: int | str = defaults.MEMORY,
+    source_options: StorageOptions | None = None,
+    prefect: bool | None = None,
+) -> validation.Validation:
+    """Check that a checkpoint's files are one whole save. `deep` reads every byte.
+
+    If anything is wrong it raises CheckpointError, whose `report` is the result with all findings.
+    """
+    parameters = {name: value for name, value in locals().items() if name != "prefect"}
+    check = validate_job(**parameters)
+    if not wants_flow(prefect):
+        return validation.validate(check)
+    from shardflow.flows.base import run_flow
+
+    result: validation.Validation = run_flow("validate", parameters)
+    return result

@@ -1,0 +1,45 @@
+"""Comparing a checkpoint with another, or with its manifest."""
+
+from collections.abc import Sequence
+
+from shardflow import defaults
+from shardflow.orchestration import wants_flow
+from shardflow.transfer.checking import comparison
+from shardflow.transfer.checking.report import Verification
+from shardflow.transfer.job import Location, StorageOptions, verify_job
+
+
+def verify(
+    source: Location,
+    destination: Location | None = None,
+    *,
+    hf: Location | None = None,
+    tag: str | None = None,
+    working_weights: bool = False,
+    param_groups: Location | None = None,
+    per_rank_state: Sequence[str] = (),
+    rules: Location | None = None,
+    tp_replicas: str | None = None,
+    source_model_prefix: str | None = None,
+    source_optimizer_prefix: str | None = None,
+    tie: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    buffers: Sequence[str] = (),
+    workers: int = defaults.WORKERS,
+    memory: int | str = defaults.MEMORY,
+    source_options: StorageOptions | None = None,
+    destination_options: StorageOptions | None = None,
+    prefect: bool | None = None,
+) -> Verification:
+    """Compare two checkpoints of any layout tensor by tensor, or the files under one folder with their manifests.
+
+    If they differ it raises CheckpointError, whose `report` is the result with all differences.
+    """
+    parameters = {name: value for name, value in locals().items() if name != "prefect"}
+    check = verify_job(**parameters)
+    if not wants_flow(prefect):
+        return comparison.verify(check)
+    from shardflow.flows.base import run_flow
+
+    result: Verification = run_flow("verify", parameters)
+    return result
