@@ -36,6 +36,9 @@ TpReplicas = Annotated[
     str | None,
     Option(metavar="first|mean", help="What to take where tensor-parallel replicas differ.", rich_help_panel=_READING),
 ]
+VocabSize = Annotated[
+    int | None, Option(metavar="N", help="The rows of a padded vocabulary that are real.", rich_help_panel=_READING)
+]
 SourceModelPrefix = Annotated[
     str | None, Option(metavar="KEY", help="Where DCP or a torch file keeps the model.", rich_help_panel=_READING)
 ]

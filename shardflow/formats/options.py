@@ -18,6 +18,10 @@ class Reading:
     rules: str | None = None
     #: What to take where tensor-parallel replicas differ. None refuses them.
     tp_replicas: str | None = None
+    #: The rows of a padded vocabulary that are real.
+    vocab_size: int | None = None
+    #: An export's --model-config, which may say what split rules depend on.
+    model_config: str | None = None
     #: Where a DCP checkpoint or a torch file keeps the model and the optimizer. "" is the top level.
     source_model_prefix: str | None = None
     source_optimizer_prefix: str | None = None

@@ -35,6 +35,7 @@ class Source:
         per_rank_state: Sequence[str] = (),
         rules: Location | None = None,
         tp_replicas: str | None = None,
+        vocab_size: int | None = None,
         source_model_prefix: str | None = None,
         source_optimizer_prefix: str | None = None,
         tie: Sequence[str] = (),
@@ -49,6 +50,7 @@ class Source:
             per_rank_state=_several(per_rank_state),
             rules=_optional_address(rules, "--rules"),
             tp_replicas=None if tp_replicas is None else choice(tp_replicas, REPLICA_CHOICES, "--tp-replicas"),
+            vocab_size=None if vocab_size is None else positive(vocab_size, "--vocab-size"),
             source_model_prefix=source_model_prefix,
             source_optimizer_prefix=source_optimizer_prefix,
             tie=tuple((alias.strip(), name.strip()) for alias, name in _pairs(tie, "--tie", "ALIAS=NAME")),
@@ -133,7 +135,9 @@ def export_job(
         model_config=_optional_address(model_config, "--model-config"),
         tokenizer=_optional_address(tokenizer, "--tokenizer"),
     )
-    return _job(target, **common)
+    job = _job(target, **common)
+    reading = replace(job.source.reading, model_config=target.model_config)
+    return replace(job, source=replace(job.source, reading=reading))
 
 
 def reshape_job(

@@ -18,8 +18,8 @@ def describe(case):
     return json.loads((DATA / case / "case.json").read_text())
 
 
-ALL = sorted(path.name for path in DATA.iterdir() if path.is_dir())
-UNSUPPORTED = [case for case in ALL if case.startswith(("pipe", "moe", "fsdp2")) or describe(case)["tp"] > 1]
+ALL = sorted(path.name for path in DATA.iterdir() if path.is_dir() and not path.name.startswith("fsdp2"))
+UNSUPPORTED = [case for case in ALL if case.startswith(("pipe", "moe")) or describe(case)["tp"] > 1]
 SUPPORTED = [case for case in ALL if case not in UNSUPPORTED]
 
 

@@ -34,6 +34,8 @@ class DeepSpeedCheckpoint(Checkpoint):
     has_all_frozen: bool = False
     #: Whether the user said in which order the resuming job holds the parameters.
     order_given: bool = False
+    #: Whether masters and states are to be written as float32. Other formats may keep them in 16 bits.
+    widen: bool = False
 
     @property
     def step(self) -> int | None:

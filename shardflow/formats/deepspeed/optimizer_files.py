@@ -94,9 +94,12 @@ class OptimizerFiles:
     def _buffer(
         self, group: int, tensors: list[Tensor], slots: list[int], state_slots: list[int], width: int
     ) -> _Buffer:
+        def stored(tensor: Tensor) -> str:
+            return "float32" if self._source.widen else tensor.dtype
+
         def state_of(tensor: Tensor) -> tuple[Any, ...]:
-            dtypes = sorted((key, state.dtype) for key, state in self._states.get(tensor.name, {}).items())
-            return tensor.dtype, dtypes, sorted(self._source.scalars.get(tensor.name, {}).items())
+            dtypes = sorted((key, stored(state)) for key, state in self._states.get(tensor.name, {}).items())
+            return stored(tensor), dtypes, sorted(self._source.scalars.get(tensor.name, {}).items())
 
         first = tensors[0]
         for tensor in tensors:
@@ -107,10 +110,10 @@ class OptimizerFiles:
                     "One of them was frozen or got no gradient for a time. Keep the stage, or export the weights."
                 )
         states = {
-            key: self._builder.run(state.dtype, (self._states[t.name][key] for t in tensors), state_slots)
+            key: self._builder.run(stored(state), (self._states[t.name][key] for t in tensors), state_slots)
             for key, state in self._states.get(first.name, {}).items()
         }
-        masters = self._builder.run(first.dtype, tensors, slots)
+        masters = self._builder.run(stored(first), tensors, slots)
         return _Buffer(group, tensors, masters, states, self._source.scalars.get(first.name, {}), width)
 
     def _vector(self, region: Region, length: int | None = None) -> Record:

@@ -11,6 +11,7 @@ from zlib_ng import zlib_ng
 
 from shardflow.checkpoint.dtypes import DTYPES
 from shardflow.checkpoint.layout import CrcSlot, LayoutBuilder, Region
+from shardflow.checkpoint.model import Tensor
 from shardflow.checkpoint.pieces import row_major_strides
 from shardflow.checkpoint.values import REBUILD_TYPED, REBUILD_UNTYPED, Global, Record, Storage
 from shardflow.formats.torch_archive.directory import ALIGNMENT, HAS_DESCRIPTOR, LOCAL_HEADER, LOCAL_SIGNATURE
@@ -26,10 +27,10 @@ _CENTRAL_CRC_OFFSET = 16
 
 @dataclass(eq=False)
 class NewStorage:
-    """A storage to be written. Tensors made from the same object share it."""
+    """A storage to be written, from a region or a whole tensor. Tensors made from the same object share it."""
 
     dtype: str
-    region: Region | None = None
+    region: Region | Tensor | None = None
 
     def tensor(self, shape: Sequence[int], offset: int = 0) -> Record:
         args: tuple[Any, ...] = (self, offset, tuple(shape), row_major_strides(shape), False, OrderedDict())
@@ -56,8 +57,9 @@ def pickle_archive(builder: LayoutBuilder, value: Any, protocol: int = 2) -> Pic
             known = storage.data
             storages.append(builder.raw(storage.file, storage.offset, storage.nbytes) if known is None else known)
             return "storage", storage.kind, key, storage.device, storage.numel
-        storages.append(storage.region or b"")
-        dtype, count = DTYPES[storage.dtype], storage.region.count if storage.region else 0
+        region = builder.whole(storage.region, storage.dtype) if isinstance(storage.region, Tensor) else storage.region
+        storages.append(region or b"")
+        dtype, count = DTYPES[storage.dtype], region.count if region else 0
         if dtype.storage:
             return "storage", Global("torch", dtype.storage), key, "cpu", count
         return "storage", Global("torch.storage", "UntypedStorage"), key, "cpu", count * dtype.itemsize
