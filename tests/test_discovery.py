@@ -187,13 +187,6 @@ def test_a_model_file_of_another_model_is_refused(tmp_path):
         shardflow.inspect(root)
 
 
-@pytest.mark.parametrize("case", cases.UNSUPPORTED)
-def test_other_layouts_are_refused_and_never_half_read(case, tmp_path):
-    with pytest.raises(shardflow.CheckpointError, match=r"not supported( as a source)? yet"):
-        shardflow.export(root_of(case), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-
-
 def test_one_slice_of_a_tensor_parallel_checkpoint_is_not_taken_for_a_whole(tmp_path):
     root, tag = cases.copy_of("megatron_z1_fp32_tp2_dp2", tmp_path)
     for path in tag.glob("*mp_rank_01*"):

@@ -1,5 +1,6 @@
 # Megatron-DeepSpeed's GPT, with a pipeline or without. It is picked when the checkpoint holds Megatron's `args`.
 format_version: 1
+model: {qkv_order: by_head}
 rules:
   - match: '(.*\.)?(word_embeddings|lm_head|output_layer)\.weight'
     rule: split
@@ -8,15 +9,15 @@ rules:
 
   # Rows are ordered by key/value head, so shards join as they are.
   - match: '.*\.self_attention\.query_key_value\.(weight|bias)'
-    when: {qkv_order: heads}
+    when: {qkv_order: by_head}
     rule: split
     axis: 0
     heads: kv_heads
   - match: '.*\.self_attention\.query_key_value\.(weight|bias)'
-    when: {qkv_order: thirds}
+    when: {qkv_order: by_kind}
     rule: split
     axis: 0
-    parts: 3
+    parts: [heads, kv_heads, kv_heads]
     heads: kv_heads
   - match: '.*\.(self_|inter_)attention\.query\.(weight|bias)'
     rule: split
@@ -49,7 +50,7 @@ rules:
       - '[0-9]+\.(weight|bias)'  # The final norm of a pipeline.
       - '(.*\.)?(position_embeddings|tokentype_embeddings)\.weight'
       - '.*\.word_embeddings\.norm\.(weight|bias)'
-      - '.*\.inv_freq'
+      - '.*\.(inv_freq|_extra_state)'
       - '.*\.deepspeed_moe\.gate\.wg\.weight'
       - '.*\.mlp\.coefficient\.(weight|bias)'
     rule: replicated

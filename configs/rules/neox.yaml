@@ -1,5 +1,6 @@
 # GPT-NeoX, with a pipeline or without. It is picked when the checkpoint holds NeoX's `args`.
 format_version: 1
+model: {qkv_order: by_kind, head_split: column}
 rules:
   - match: '.*\.word_embeddings\.weight'
     rule: split
@@ -17,7 +18,7 @@ rules:
 
   # With grouped queries a shard is its queries, then its keys, then its values. Otherwise rows are ordered by head.
   - match: '.*\.attention\.query_key_value\.(weight|bias)'
-    when: {grouped_queries: true, qkv_order: thirds}
+    when: {grouped_queries: true, qkv_order: by_kind}
     rule: split
     axis: 0
     parts: [heads, kv_heads, kv_heads]
@@ -51,5 +52,9 @@ rules:
       - '.*\.(attention\.dense|mlp\.(dense_4h_to_h|linear2|w2))\.bias'
       - '.*\.(input_layernorm|post_attention_layernorm|norm)\.(weight|bias|scale|g)'
       - '.*\.(position_embeddings|tokentype_embeddings)\.weight'
-      - '.*\.inv_freq'
+      - '.*\.(inv_freq|_extra_state)'
     rule: replicated
+
+pipeline:
+  before_blocks: _pre_transformer_block
+  after_blocks: _post_transformer_block

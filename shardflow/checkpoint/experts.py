@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardflow.checkpoint.topology import Topology
+
 _NAME = re.compile(r"(.*deepspeed_moe\.experts\.deepspeed_experts\.)([0-9]+)(\..*)")
 
 
@@ -32,7 +34,11 @@ class Experts:
     counts: dict[str, int]
     sizes: dict[str, int]
     #: `use_data_before_expert_parallelism`: neighbouring ranks hold the same experts, not different ones.
-    data_first: bool = False
+    data_first: bool | None = False
+    #: `enable_expert_tensor_parallelism`. Without it experts stay whole, and are shared out over the TP ranks too.
+    sliced: bool | None = None
+    #: The elements after which DeepSpeed starts another parameter group of experts.
+    max_group: int = 178_956_971
 
     @property
     def ep(self) -> int:
@@ -68,11 +74,16 @@ class Experts:
             names.setdefault(expert.layer if expert else name, []).extend(self.global_name(name, at) for at in ranks)
         return [name for group in names.values() for name in sorted(group, key=_number)]
 
-    def place(self, dp_rank: int, dp: int, ep: int) -> tuple[int, int]:
-        """A data-parallel rank's EP rank, and which partition of those experts it holds."""
+    def ranks(self, topology: Topology) -> int:
+        """How many ranks share out a layer's experts and their state."""
+        return topology.dp if self.sliced else topology.dp * topology.tp
+
+    def place(self, topology: Topology, dp_rank: int, tp_rank: int, size: int) -> tuple[int, int]:
+        """A rank's EP rank, and which partition of those experts it holds."""
+        rank = dp_rank if self.sliced else dp_rank * topology.tp + tp_rank
         if self.data_first:
-            return divmod(dp_rank, dp // ep)
-        return dp_rank % ep, dp_rank // ep
+            return divmod(rank, self.ranks(topology) // size)
+        return rank % size, rank // size
 
 
 def _number(name: str) -> int:

@@ -35,11 +35,12 @@ class Pipeline:
     tied: dict[str, list[int]]
     #: Each stage's first index, to within layers that have no parameters.
     starts: list[int]
-    #: The number of layers. It is a least number unless `count_known`.
+    #: The number of layers. Functions at the end leave no trace, so there may be more.
     count: int
-    count_known: bool = False
     #: Whether layer files have `-model_NN` in their names.
     model_axis: bool = True
+    #: Each module's state dicts by its prefix. A tied module's are those of its first use.
+    modules: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     #: Tied modules of which a stage has a copy, with nothing to show at which index.
     unplaced: list[str] = field(default_factory=list)
     #: Tied parameters that only the first stage to use their module has.

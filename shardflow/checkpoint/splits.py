@@ -4,6 +4,7 @@ import enum
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from shardflow.checkpoint import tiling
 from shardflow.checkpoint.model import Role, Tensor
@@ -34,7 +35,10 @@ class Split:
     grain: int | None = None
     #: What the checkpoint records of its own shards.
     widths: Widths | None = None
-    origin: str = field(default="", compare=False)
+
+    def divides_like(self, other: "Split") -> bool:
+        shares = [[Fraction(part, sum(split.parts)) for part in split.parts] for split in (self, other)]
+        return (self.kind, self.axis, shares[0]) == (other.kind, other.axis, shares[1])
 
     def is_copied(self, tensor: Tensor) -> bool:
         """Whether every rank must hold the same values."""
@@ -52,9 +56,9 @@ class Split:
         sizes = self._part_sizes(length)
         if sizes is None:
             return f"a length of {length} on axis {self.axis}, which is not in parts of {_ratio(self.parts)}"
-        if (self.vocabulary and self.axis == 0) or all(size % tp == 0 for size in sizes):
+        if all(size % tp == 0 for size in sizes):
             return None
-        if self.grain and self.heads is None and min(sizes) >= tp:
+        if self.grain and self.heads is None and all(map(all, self.widths_for(length, tp))):
             return None
         return f"{' + '.join(map(str, sizes))} {'columns' if self.axis else 'rows'}"
 
@@ -66,6 +70,28 @@ class Split:
         total = sum(self.parts)
         exact = all(length * part % total == 0 for part in self.parts)
         return [length * part // total for part in self.parts] if exact else None
+
+
+@dataclass
+class Rules:
+    """What the checkpoint, a preset and the user together say about a model's layout."""
+
+    splits: dict[str, Split] = field(default_factory=dict)
+    #: The tensors that have no rule, each with what is lacking, if more than a rule is.
+    unknown: dict[str, str] = field(default_factory=dict)
+    #: `megatron` or `neox`, if the checkpoint holds its args.
+    framework: str | None = None
+    autotp: bool = False
+    #: The tensors whose rows are a padded vocabulary, its real size, and what each shard is padded to a multiple of.
+    vocabularies: list[str] = field(default_factory=list)
+    vocab_size: int | None = None
+    vocab_multiple: int | None = None
+    #: A pipeline's number of layers, and patterns for tied parameters that only their first stage has.
+    layers: int | None = None
+    first_use_only: list[str] = field(default_factory=list)
+    #: The names of the functions around a pipeline's blocks, which `type:` patterns can match.
+    before_blocks: str | None = None
+    after_blocks: str | None = None
 
 
 def _ratio(parts: Sequence[int]) -> str:

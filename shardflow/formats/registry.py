@@ -14,6 +14,7 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.group_settings import GivenGroups
 from shardflow.formats.deepspeed.reader import ReadOptions, read_checkpoint
+from shardflow.formats.deepspeed.rules import GivenRules
 from shardflow.formats.deepspeed.target import ReshapeOptions
 from shardflow.formats.deepspeed.writer import lay_out_reshape
 from shardflow.formats.detection import Place, format_of, locate
@@ -57,7 +58,8 @@ def _given_groups(reading: Reading, storage_options: StorageOptions) -> GivenGro
 
 
 def _read_deepspeed(root: Store, files: Any, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
-    options = ReadOptions(reading.working_weights, reading.per_rank_state, _given_groups(reading, storage_options))
+    groups, rules = _given_groups(reading, storage_options), GivenRules.of(reading, storage_options)
+    options = ReadOptions(reading.working_weights, reading.per_rank_state, groups, rules)
     return read_checkpoint(root, files, options)
 
 

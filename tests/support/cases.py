@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import shardflow
+
 DATA = Path(__file__).parents[1] / "data" / "checkpoints"
 
 
@@ -19,8 +21,8 @@ def describe(case):
 
 
 ALL = sorted(path.name for path in DATA.iterdir() if path.is_dir() and not path.name.startswith("fsdp2"))
-UNSUPPORTED = [case for case in ALL if case.startswith(("pipe", "moe")) or describe(case)["tp"] > 1]
-SUPPORTED = [case for case in ALL if case not in UNSUPPORTED]
+MODEL_PARALLEL = [case for case in ALL if case.startswith(("pipe", "moe")) or describe(case)["tp"] > 1]
+SUPPORTED = [case for case in ALL if case not in MODEL_PARALLEL]
 
 
 def root_of(case):
@@ -60,6 +62,21 @@ def assert_same_bits(found, wanted):
     assert wanted, "nothing to compare"
     assert sorted(found) == sorted(wanted)
     assert [name for name in wanted if bits(found[name]) != bits(wanted[name])] == []
+
+
+def as_recorded(tensors, case):
+    """Without what the live engine's record leaves out: a second name, and padding whose size nothing saved."""
+    if case.startswith("moe") and "lm_head.weight" in tensors:
+        assert bits(tensors.pop("lm_head.weight")) == bits(tensors["embedding.word_embeddings.weight"])
+    return {name: t[:37] if "plain" in case and "word_embeddings" in name else t for name, t in tensors.items()}
+
+
+def assert_exports(root, case, folder, **options):
+    """The weights and moments in `root` are those of a model-parallel case."""
+    shardflow.export(root, folder, with_optimizer=True, **options)
+    assert_same_bits(as_recorded(load_folder(folder), case), expected(case, "fp32"))
+    moments = {f"{kind}/{name}": t for kind in ("exp_avg", "exp_avg_sq") for name, t in expected(case, kind).items()}
+    assert_same_bits(as_recorded(load_folder(folder / "optimizer"), case), moments)
 
 
 def files_in(folder, manifest=False):

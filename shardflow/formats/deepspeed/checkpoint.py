@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardflow.checkpoint.model import Checkpoint
+from shardflow.checkpoint.experts import NO_EXPERTS, Experts
+from shardflow.checkpoint.model import Checkpoint, Role, Tensor
+from shardflow.checkpoint.pipeline import Pipeline
+from shardflow.checkpoint.splits import Rules
 from shardflow.formats.deepspeed.config import Config
 
 
@@ -36,6 +39,17 @@ class DeepSpeedCheckpoint(Checkpoint):
     order_given: bool = False
     #: Whether masters and states are to be written as float32. Other formats may keep them in 16 bits.
     widen: bool = False
+    rules: Rules = field(default_factory=Rules)
+    pipeline: Pipeline | None = None
+    experts: Experts = NO_EXPERTS
+    #: Each model-parallel rank as a checkpoint of its own, whose `module` has its layers and experts too. Empty
+    #: without PP, TP and experts. Otherwise `tensors` are whole, and `model_state` is the first rank's.
+    ranks: list["DeepSpeedCheckpoint"] = field(default_factory=list)
+    #: Each tensor as the tensor-parallel ranks hold it.
+    shards: dict[tuple[Role, str, str], list[Tensor]] = field(default_factory=dict)
+    #: Copies that must be equal, which only their values can show. None are listed if the user chose among them.
+    replicas: list[list[Tensor]] = field(default_factory=list)
+    tp_replicas: str | None = None
 
     @property
     def step(self) -> int | None:

@@ -4,9 +4,8 @@ import contextlib
 import posixpath
 from dataclasses import dataclass
 
-from shardflow.checkpoint.rank_files import Kind, parse_rank_file
-from shardflow.checkpoint.topology import Topology
-from shardflow.errors import CheckpointError, StorageError
+from shardflow.checkpoint.rank_files import Kind, RankFile, parse_rank_file
+from shardflow.errors import CheckpointError, StorageError, UnsupportedError
 from shardflow.formats.side_files import is_side_file
 from shardflow.storage.base import Entry, Listing, Store, is_inside
 from shardflow.text import decode_text, natural_key, some
@@ -23,10 +22,11 @@ class Found:
 
     root: str
     tag: str
-    topology: Topology
     model_files: list[Entry]
     optimizer_files: list[Entry]
     side_files: list[Entry]
+    layer_files: list[Entry]
+    expert_files: list[Entry]
 
 
 def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
@@ -111,25 +111,18 @@ def _only_checkpoint(store: Store, listing: Listing) -> str:
         found = some(sorted([*listing.files, *(f"{name}/" for name in listing.folders)], key=natural_key))
         raise CheckpointError(
             f"{store.url()} holds no DeepSpeed checkpoint, only: {found}.\n"
-            "Give the folder that holds `latest`, or the one with the *_model_states.pt files. "
-            "Other formats (DCP, Universal, safetensors) are not supported as a source yet."
+            "Give the folder that holds `latest`, or the one with the *_model_states.pt files."
         )
     return tags[0]
 
 
 def _describe(root: Store, tag: str, listing: Listing, around: Listing) -> Found:
     url = root.url(tag)
-    topology = Topology.from_files(listing.files)
-    kinds = {file.kind for name in listing.files if (file := parse_rank_file(name))}
-    for present, layout in (
-        ("expert" in kinds, "a mixture-of-experts checkpoint"),
-        ("layer" in kinds, f"a pipeline checkpoint ({topology})"),
-        (topology.tp > 1, f"a tensor-parallel checkpoint ({topology})"),
-        ("zero" in listing.folders and "optimizer" not in kinds, "a Universal checkpoint"),
-        ("offloaded_tensors" in listing.folders, "a checkpoint offloaded to NVMe (offloaded_tensors/)"),
-    ):
-        if present:
-            raise unsupported(url, layout)
+    optimizer_files = _by_rank(url, listing, "optimizer")
+    if "zero" in listing.folders and not optimizer_files:
+        raise unsupported(url, "a Universal checkpoint")
+    if "offloaded_tensors" in listing.folders:
+        raise unsupported(url, "a checkpoint offloaded to NVMe (offloaded_tensors/)")
     inside = [file for name, file in listing.files.items() if not parse_rank_file(name)]
     for folder in listing.folders:
         if not folder.startswith("."):
@@ -140,32 +133,26 @@ def _describe(root: Store, tag: str, listing: Listing, around: Listing) -> Found
         for file in sorted(files, key=lambda file: natural_key(file.path))
         if is_side_file(file.path.removeprefix(f"{tag}/")) and is_inside(file.path)
     ]
-    model_files, optimizer_files = _by_rank(url, listing, "model"), _by_rank(url, listing, "optimizer")
-    return Found(root.url(), tag, topology, model_files, optimizer_files, side_files)
+    models, layers, experts = (_by_rank(url, listing, kind) for kind in ("model", "layer", "expert"))
+    return Found(root.url(), tag, models, optimizer_files, side_files, layers, experts)
 
 
 def unsupported(url: str, layout: str) -> CheckpointError:
-    return CheckpointError(
-        f"{url} is {layout}, which is not supported yet.\n"
-        "shardflow reads data-parallel checkpoints (ZeRO stages 0 to 3). Use DeepSpeed's own converters for this one."
-    )
+    return UnsupportedError(f"{url} is {layout}, which is not supported.\nUse DeepSpeed's own converters for it.")
 
 
 def _by_rank(url: str, listing: Listing, kind: Kind) -> list[Entry]:
-    files: dict[int | None, Entry] = {}
+    """By model-parallel rank, and then by data-parallel rank."""
+    files: dict[RankFile, Entry] = {}
     for name in sorted(listing.files, key=natural_key):
         parsed = parse_rank_file(name)
         if parsed is None or parsed.kind != kind:
             continue
-        rival = (
-            files.get(parsed.dp_rank)
-            or files.get(None)
-            or (parsed.dp_rank is None and next(iter(files.values()), None))
-        )
-        if rival:
+        first = next(iter(files), parsed)
+        if rival := files.get(first if (first.dp_rank is None) != (parsed.dp_rank is None) else parsed):
             raise CheckpointError(
                 f"{url} holds both {rival.name} and {name}, so two saves were mixed. "
                 "Move the files of the older one away."
             )
-        files[parsed.dp_rank] = listing.files[name]
-    return [files[rank] for rank in sorted(files, key=lambda rank: rank or 0)]
+        files[parsed] = listing.files[name]
+    return [files[file] for file in sorted(files, key=lambda file: (file.mp_rank, file.dp_rank or 0))]

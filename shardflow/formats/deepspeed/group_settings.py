@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,14 @@ class GivenGroups:
         if repeated := [name for name, count in uses.items() if count > 1]:
             raise UsageError(f"--param-groups names {some(repeated)} more than once.")
         return cls(groups)
+
+    def among(self, held: Container[str]) -> "GivenGroups":
+        """As the rank that holds only these parameters has them. DeepSpeed drops empty groups."""
+        own = [
+            group | {"params": [name for name in group["params"] if name in held]} if "params" in group else group
+            for group in self.groups
+        ]
+        return GivenGroups([group for group in own if group.get("params") != []])
 
     def names(self, count: int) -> list[list[str]] | None:
         if len(self.groups) != count:

@@ -179,18 +179,3 @@ def _report_gaps(
             f"These entries of the state dict are not dense tensors: {some(others)}. "
             "A reshape carries them; an export leaves them out."
         )
-
-
-def read_vocabulary_padding(checkpoint: DeepSpeedCheckpoint) -> None:
-    """Megatron-DeepSpeed records which tensors it padded, and the vocabulary's real size."""
-    info = checkpoint.model_state.get("universal_checkpoint_info")
-    rows = info.get("original_vocab_size") if isinstance(info, dict) else None
-    if not isinstance(info, dict) or not isinstance(rows, int) or rows < 1:
-        return
-    try:
-        patterns = [re.compile(pattern) for pattern in info.get("vocabulary_parameter_patterns") or ()]
-    except (re.error, TypeError) as error:
-        raise CheckpointError(f"{checkpoint.url}: vocabulary_parameter_patterns is not valid: {error}.") from error
-    for name, tensor in checkpoint.state_dict().items():
-        if tensor.shape[:1] > (rows,) and any(pattern.match(name) for pattern in patterns):
-            checkpoint.unpadded_rows[name] = rows

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.merging import KeyPath, Partitioned, Rule, format_path, per_rank_paths
@@ -32,13 +32,20 @@ class _Buffer:
     muon: bool
 
 
-def read_partitions(
-    checkpoint: DeepSpeedCheckpoint, archives: Sequence[Archive], merged: dict[str, Any], shapes: list[Shapes]
-) -> None:
-    """`merged` is `optimizer_state_dict`, and `shapes` the model file's `param_shapes`."""
+class Holder(NamedTuple):
+    """A flat buffer's parameters, and the files that hold its parts. A group of experts has one for each EP rank."""
+
+    shapes: Shapes
+    archives: Sequence[Archive]
+
+
+def read_partitions(checkpoint: DeepSpeedCheckpoint, merged: dict[str, Any], holders: list[list[Holder]]) -> None:
+    """`merged` is `optimizer_state_dict`, and `holders` has an entry for each of the model file's `param_shapes`."""
     zero3 = checkpoint.stage == 3
+    shapes, archives = [group[0].shapes for group in holders], holders[0][0].archives
     inner_key = "optimizer_state_dict" if zero3 else "base_optimizer_state"
-    masters = merged["fp32_flat_groups" if zero3 else "single_partition_of_fp32_groups"]
+    masters_key = "fp32_flat_groups" if zero3 else "single_partition_of_fp32_groups"
+    masters = merged[masters_key]
     if len(masters) != len(shapes) or not all(isinstance(part, Partitioned) for part in masters):
         raise CheckpointError(
             f"{checkpoint.url}/{archives[0].name} holds {len(masters)} flat buffers, "
@@ -52,31 +59,34 @@ def read_partitions(
             f"{checkpoint.url}/{archives[0].name}: param_groups does not list the {len(shapes)} flat buffers "
             f"in order.\n{DAMAGED}"
         )
-    reader = _Reader(checkpoint, archives)
+    states: list[Tensor] = []
     paddings = merged.get("param_alignment_paddings")
     checkpoint.parameter_alignment = True if paddings and any(map(any, paddings)) else None
     for group in groups:
         for index in group["params"]:
             path = (inner_key, index) if checkpoint.elastic else (inner_key, "state", index)
-            buffer = _Buffer(shapes[index], masters[index], path, group.get("use_muon") is True)
-            if zero3:
-                reader.read_sub_group(buffer)
-            else:
-                reader.read_group(buffer, paddings[index] if paddings else [0] * len(buffer.shapes))
+            for holder in holders[index]:
+                saved = (archive.value["optimizer_state_dict"][masters_key][index] for archive in holder.archives)
+                parts = masters[index].parts if holder.archives is archives else list(filter(None, map(as_view, saved)))
+                buffer = _Buffer(holder.shapes, Partitioned(parts), path, group.get("use_muon") is True)
+                reader = _Reader(checkpoint, holder.archives, states)
+                if zero3:
+                    reader.read_sub_group(buffer)
+                else:
+                    reader.read_group(buffer, paddings[index] if paddings else [0] * len(buffer.shapes))
         names = [name for index in group["params"] for name in shapes[index]]
         settings = {key: value for key, value in group.items() if key != "params"}
         checkpoint.groups.append(ParameterGroup(names, None if checkpoint.elastic else settings))
-    for tensor in sorted(reader.states, key=lambda tensor: tensor.state):
+    for tensor in sorted(states, key=lambda tensor: tensor.state):
         checkpoint.add(tensor)
     if not zero3 and not checkpoint.bf16_optimizer:
-        _restore_order(checkpoint, archives)
+        _restore_order(checkpoint, [group[0].archives for group in holders])
 
 
 class _Reader:
-    def __init__(self, checkpoint: DeepSpeedCheckpoint, archives: Sequence[Archive]) -> None:
-        self.checkpoint, self.archives = checkpoint, archives
+    def __init__(self, checkpoint: DeepSpeedCheckpoint, archives: Sequence[Archive], states: list[Tensor]) -> None:
+        self.checkpoint, self.archives, self.states = checkpoint, archives, states
         self.ranks = range(len(archives))
-        self.states: list[Tensor] = []
 
     def read_sub_group(self, buffer: _Buffer) -> None:
         places, length = {}, 0
@@ -216,22 +226,21 @@ def _is_scalar(value: Any) -> bool:
     return view is None or view.shape == ()
 
 
-def _restore_order(checkpoint: DeepSpeedCheckpoint, archives: Sequence[Archive]) -> None:
+def _restore_order(checkpoint: DeepSpeedCheckpoint, holders: Sequence[Sequence[Archive]]) -> None:
     """Under `round_robin_gradients` the flat order depends on the number of ranks; get the optimizer's own.
 
     DeepSpeed's slice mappings ignore the reordering. That makes them useless as addresses, but it
     shows the option even when the config was not saved.
     """
-    ranks = len(archives)
-    mappings = [archive.value["optimizer_state_dict"].get("param_slice_mappings") for archive in archives]
     evidence = set()
-    for index, group in enumerate(checkpoint.groups):
+    for index, (group, archives) in enumerate(zip(checkpoint.groups, holders, strict=True)):
+        mappings = (archive.value["optimizer_state_dict"].get("param_slice_mappings") for archive in archives)
         mapped = list(dict.fromkeys(name for mapping in mappings if mapping for name in mapping[index]))
-        undone = undo_round_robin(group.names, ranks)
+        undone = undo_round_robin(group.names, len(archives))
         if undone != group.names and mapped in (undone, group.names):
             evidence.add(mapped == undone)
     declared = checkpoint.config.round_robin if checkpoint.config else None
     checkpoint.round_robin = True if True in evidence or declared else False if evidence else declared
     if checkpoint.round_robin:
-        for group in checkpoint.groups:
-            group.names = undo_round_robin(group.names, ranks)
+        for group, archives in zip(checkpoint.groups, holders, strict=True):
+            group.names = undo_round_robin(group.names, len(archives))

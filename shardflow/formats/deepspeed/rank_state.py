@@ -6,37 +6,72 @@ from typing import Any
 
 from shardflow.checkpoint.merging import KeyPath, Mismatch, Rule, format_path, merge_states
 from shardflow.checkpoint.rank_files import parse_rank_file
-from shardflow.errors import CheckpointError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError
 from shardflow.formats.torch_archive.reader import Archive
-from shardflow.storage.base import Entry
 from shardflow.text import counted, some
 
+_RUN_KEYS = ("global_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_version")
 _SHARED_KEYS = frozenset(
-    {"buffer_names", "param_shapes", "frozen_param_shapes", "skipped_steps", "global_steps", "global_samples"}
-    | {"dp_world_size", "mp_world_size", "checkpoint_parallel_dimensions", "ds_version"}
+    {
+        "buffer_names",
+        "param_shapes",
+        "frozen_param_shapes",
+        "skipped_steps",
+        "checkpoint_parallel_dimensions",
+        *_RUN_KEYS,
+    }
 )
 #: Each rank's own by DeepSpeed's design. The writer makes them anew.
 MODEL_LAYOUT_KEYS = ("shared_params", "frozen_param_fragments")
 _RANK_OWN_OPTIMIZER_KEYS = ("group_paddings", "param_slice_mappings")
 _RANK_OWN_NAME = re.compile(r"(?i)(^|[^a-z])(rng|prng|random|sampler|data_?loader|generator)s?([^a-z]|$)")
+STALE = "An older save with more ranks probably used the same tag. Move its files away."
 DAMAGED = "The files come from different saves or runs, or one is damaged. Restore them from one save."
 
 
-def check_ranks(url: str, files: Sequence[Entry], ranks: int, example: str, remedy: str = "") -> None:
+def check_ranks(url: str, names: Sequence[str], dp: int, mp: int, example: str, remedy: str = "") -> None:
     """Refuse unless there is one file for each rank. `example` is a name of this kind, for any rank."""
-    found = {parsed.dp_rank or 0: file.name for file in files if (parsed := parse_rank_file(file.name))}
-    if extra := [name for rank, name in found.items() if rank >= ranks]:
-        raise CheckpointError(
-            f"{url} was saved by {counted(ranks, 'rank')}, but also holds {some(extra)}.\n"
-            "An older save with more ranks probably used the same tag. Move its files away."
-        )
-    if len(found) < ranks:
-        absent = [rank for rank in range(min(ranks, len(found) + 100_000)) if rank not in found]
-        names = (re.sub(r"zero_pp_rank_\d+", f"zero_pp_rank_{rank}", example) for rank in absent)
-        raise CheckpointError(
-            f"{url} was saved by {counted(ranks, 'rank')}, but is missing {some(names)}.\n"
+    found = {(file.mp_rank, file.dp_rank or 0): name for name in names if (file := parse_rank_file(name))}
+    ranks = counted(dp, "rank") if mp == 1 else f"{mp} model-parallel ranks" + f" × {dp} data-parallel" * (dp > 1)
+    if extra := [name for (mp_rank, dp_rank), name in found.items() if mp_rank >= mp or dp_rank >= dp]:
+        raise CheckpointError(f"{url} was saved by {ranks}, but also holds {some(extra)}.\n{STALE}")
+    if len(found) < dp * mp:
+        wanted = (divmod(index, dp) for index in range(min(dp * mp, len(found) + 100_000)))
+        template = re.sub(r"mp_rank_\d+", "mp_rank_{0:02d}", re.sub(r"zero_pp_rank_\d+", "zero_pp_rank_{1}", example))
+        absent = [template.format(*rank) for rank in wanted if rank not in found]
+        refuse_missing(f"{url} was saved by {ranks}, but", absent, remedy)
+
+
+def refuse_missing(subject: str, names: Sequence[str], remedy: str = "") -> None:
+    if names:
+        raise IncompleteCheckpointError(
+            f"{subject} is missing {some(names)}.\n"
             f"Copy the missing files here (each node may have saved its own), or pick another tag. {remedy}".strip()
         )
+
+
+def check_one_save(url: str, archives: Sequence[Archive]) -> None:
+    """For one model file of each model-parallel rank."""
+    counters = [{key: archive.value.get(key) for key in _RUN_KEYS} for archive in archives]
+    merge_strictly(url, archives, counters, lambda path: Rule.SHARED)
+
+
+def check_optimizer_contents(url: str, archives: Sequence[Archive]) -> None:
+    check_names(url, archives)
+    for archive in archives:
+        if not isinstance(archive.value, dict) or not isinstance(archive.value.get("optimizer_state_dict"), dict):
+            raise CheckpointError(f"{url}/{archive.name} is not a ZeRO optimizer file: it has no optimizer_state_dict.")
+
+
+def mapped_groups(archives: Sequence[Archive]) -> list[dict[str, int]]:
+    """Each group's parameters and their element counts, from the slice mappings of a rank's optimizer files."""
+    groups: dict[int, dict[str, int]] = {}
+    for archive in archives:
+        for index, mapping in enumerate(archive.value["optimizer_state_dict"]["param_slice_mappings"]):
+            group = groups.setdefault(index, {})
+            for name, fragment in mapping.items():
+                group[name] = group.get(name, 0) + fragment.state["numel"]
+    return list(groups.values())
 
 
 def check_names(url: str, archives: Sequence[Archive]) -> None:

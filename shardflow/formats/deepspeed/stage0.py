@@ -2,27 +2,23 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from shardflow.checkpoint.casting import cast_into
-from shardflow.checkpoint.dtypes import CASTABLE, itemsize
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
 from shardflow.checkpoint.pieces import row_major_strides
 from shardflow.checkpoint.values import Storage, View, as_view
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.group_settings import GivenGroups
+from shardflow.formats.deepspeed.sampling import rounds_to
+from shardflow.storage.base import Store
 from shardflow.text import some
 from shardflow.threads import in_parallel
 
 Shape = tuple[int, ...]
-ReadBytes = Callable[[int, int, int], bytes]
 
 _MAX_PARTIAL_MATCHES = 20_000
-_SAMPLE_ELEMENTS = 256
 _WRAPPED = ("optimizer_state_dict", "fp32_groups", "fp32_groups_flat")
 
 
@@ -31,9 +27,13 @@ class _NoNames(Exception):
 
 
 def read_stage0(
-    checkpoint: DeepSpeedCheckpoint, weights: Mapping[str, View], given: GivenGroups | None, read: ReadBytes
+    checkpoint: DeepSpeedCheckpoint,
+    weights: Mapping[str, View],
+    given: GivenGroups | None,
+    store: Store,
+    stale: Container[str],
 ) -> None:
-    """`weights` are the module's parameters in order, and `read` takes a file's index, an offset and a size."""
+    """`weights` are the module's parameters in order, and `stale` those whose masters may have other values."""
     saved = checkpoint.model_state.get("optimizer")
     inner = saved.get("optimizer_state_dict", saved) if isinstance(saved, dict) else None
     if not isinstance(saved, dict) or not isinstance(inner, dict) or not {"state", "param_groups"} <= inner.keys():
@@ -57,7 +57,7 @@ def read_stage0(
             names = names or match_by_order({name: view.shape for name, view in weights.items()}, patterns)
             _check_shapes(names, weights, patterns)
         by_name = dict(zip(itertools.chain(*names), itertools.chain(*masters), strict=has_masters))
-        _check_values(by_name, weights, read)
+        _check_values(checkpoint, {n: view for n, view in by_name.items() if n not in stale}, weights, store)
     except _NoNames as reason:
         problem = (
             f"{checkpoint.url} was saved without ZeRO, so its optimizer state has no names, and {reason}.\n"
@@ -186,22 +186,14 @@ def _cut_flat_groups(
     return masters, cut_states
 
 
-def _check_values(masters: Mapping[str, View], weights: Mapping[str, View], read: ReadBytes) -> None:
-    """A group need not follow the model's order. A working weight is its master rounded, which shows that."""
+def _check_values(
+    checkpoint: DeepSpeedCheckpoint, masters: Mapping[str, View], weights: Mapping[str, View], store: Store
+) -> None:
+    """A group need not follow the model's order, and the values show that."""
 
-    def first_bits(view: View) -> Any:
-        size = itemsize(view.dtype)
-        data = read(view.storage.file, view.byte_offset, min(view.numel, _SAMPLE_ELEMENTS) * size)
-        return np.frombuffer(data, f"u{size}")
+    def agrees(name: str) -> bool:
+        master, weight = (Tensor(name, Role.MASTER, v.dtype, v.shape, v.pieces) for v in (masters[name], weights[name]))
+        return rounds_to(master, weight, checkpoint.sources, store)
 
-    def differs(name: str) -> bool:
-        master, weight = masters[name], weights[name]
-        if master.pieces.strides != weight.pieces.strides or not {master.dtype, weight.dtype} <= CASTABLE - {"float64"}:
-            return False
-        stored = first_bits(weight)
-        rounded = np.empty_like(stored)
-        cast_into(first_bits(master), master.dtype, rounded, weight.dtype)
-        return not np.array_equal(rounded, stored)
-
-    if wrong := [name for name, found in zip(masters, in_parallel(differs, masters), strict=True) if found]:
+    if wrong := [name for name, found in zip(masters, in_parallel(agrees, masters), strict=True) if not found]:
         raise _NoNames(f"the masters in the places of {some(wrong, 3)} hold other values than those weights")

@@ -5,6 +5,7 @@ import re
 from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.merging import format_path, per_rank_paths
 from shardflow.checkpoint.rank_files import model_file_name, optimizer_file_name
+from shardflow.errors import UnsupportedError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.discovery import LATEST
 from shardflow.formats.deepspeed.group_settings import require_settings
@@ -19,6 +20,8 @@ from shardflow.text import some
 
 
 def lay_out_reshape(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> Outline:
+    if source.ranks:
+        raise UnsupportedError("Writing pipeline, tensor-parallel and MoE checkpoints is not supported yet.")
     target = choose_target(source, options)
     builder = LayoutBuilder(source.sources, source.tensors.values())
     # A checkpoint at the top of a bucket has no tag.

@@ -1,0 +1,151 @@
+"""Works out a mixture of experts from its expert files and its optimizer's groups."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardflow.checkpoint.experts import Experts, parse_expert
+from shardflow.checkpoint.model import ParameterGroup, Role
+from shardflow.checkpoint.rank_files import expert_file_name, parse_rank_file
+from shardflow.checkpoint.topology import Topology
+from shardflow.checkpoint.values import same
+from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.formats.deepspeed import rank_state
+from shardflow.formats.deepspeed.architecture import saved_args
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.deepspeed.config import Config
+from shardflow.formats.deepspeed.rules import GivenRules
+from shardflow.formats.torch_archive.reader import Archive
+
+
+def read_experts(
+    url: str,
+    topology: Topology,
+    states: Sequence[dict[str, Any]],
+    archives: Sequence[Archive],
+    optimizers: Sequence[Sequence[Archive]],
+    given: GivenRules,
+) -> tuple[Experts, list[dict[str, Any]]]:
+    """`states` and `optimizers` are by model-parallel rank, as are the experts' tensors in the result."""
+    if any(state.get("ds_autoep_layers") or state.get("autoep_layers") for state in states):
+        raise UnsupportedError(f"{url} was saved with AutoEP, which is not supported. Use DeepSpeed's converter.")
+    tp = topology.tp
+    files: dict[tuple[int, int, int], dict[int, dict[str, Any]]] = {}
+    for archive in archives:
+        file = parse_rank_file(archive.name)
+        assert file is not None and file.expert is not None
+        if file.layer is None:
+            raise UnsupportedError(f"{url}/{archive.name} is from before DeepSpeed 0.6, which is not supported.")
+        names = list(map(parse_expert, archive.value)) if isinstance(archive.value, dict) else []
+        if not names or not all(name and name.number == file.expert for name in names):
+            raise CheckpointError(f"{url}/{archive.name} does not hold expert {file.expert}.\n{rank_state.DAMAGED}")
+        stage, rank = divmod(file.mp_rank, tp)
+        files.setdefault((stage, file.layer, file.expert), {})[rank] = archive.value
+    listed = [
+        (stage, layer, number)
+        for stage in range(topology.pp)
+        for layer, count in enumerate(states[stage * tp].get("num_experts") or ())
+        for number in range(count)
+    ]
+    for stage, layer, number in files.keys() - set(listed):
+        extra = expert_file_name(layer, number, stage * tp + min(files[stage, layer, number]))
+        raise CheckpointError(f"{url} holds {extra}, which its model file does not count.\n{rank_state.STALE}")
+    rank_state.refuse_missing(url, [expert_file_name(*key[1:], key[0] * tp) for key in listed if key not in files])
+
+    counts = {_layer_of(files[key]): key[2] + 1 for key in listed}
+    local: dict[str, int] = {}
+    for state in states:
+        for name in (name for group in state.get("param_shapes") or () for name in group):
+            if expert := parse_expert(name):
+                local[expert.layer] = max(local.get(expert.layer, 0), expert.number + 1)
+    if odd := [layer for layer, held in local.items() if layer not in counts or counts[layer] % held]:
+        raise CheckpointError(f"{url}: the optimizer and the files disagree about {odd[0]}*.\n{rank_state.DAMAGED}")
+    experts = Experts(counts, {layer: count // local.get(layer, count) for layer, count in counts.items()})
+    experts = dataclasses.replace(experts, **_settings(states[0], given))
+    if tp > 1:
+        partitions = _expert_partitions(experts, states, optimizers)
+        whole = all(len(ranks) == 1 for ranks in files.values()) or experts.sliced is False
+        experts = dataclasses.replace(experts, sliced=partitions == topology.dp if partitions else not whole)
+    if experts.sliced:
+        absent = [(key, rank) for key in listed for rank in range(tp) if rank not in files[key]]
+        rank_state.refuse_missing(url, [expert_file_name(*key[1:], key[0] * tp + rank) for key, rank in absent])
+    modules: list[dict[str, Any]] = [{} for _ in states]
+    for key in listed:
+        for rank in range(tp):
+            modules[key[0] * tp + rank] |= files[key][rank if experts.sliced else min(files[key])]
+    return experts, modules
+
+
+def _layer_of(ranks: dict[int, dict[str, Any]]) -> str:
+    expert = parse_expert(next(iter(ranks[min(ranks)])))
+    assert expert is not None
+    return expert.layer
+
+
+def _settings(state: dict[str, Any], given: GivenRules) -> dict[str, Any]:
+    saved = state.get("ds_config")
+    settings = {
+        "data_first": bool(Config(saved, "ds_config").flag("use_data_before_expert_parallelism"))
+        if isinstance(saved, dict)
+        else None,
+        "sliced": saved_args(state)[1].get("enable_expert_tensor_parallelism"),
+    }
+    if given.file:
+        section = given.file.experts
+        said = {
+            "data_first": section.data_first,
+            "sliced": section.tensor_parallel,
+            "max_group": section.max_group_size,
+        }
+        settings |= {key: value for key, value in said.items() if value is not None}
+    return settings
+
+
+def _expert_partitions(
+    experts: Experts, states: Sequence[dict[str, Any]], optimizers: Sequence[Sequence[Archive]]
+) -> int | None:
+    """How many ranks share out one layer's experts and their state."""
+    for state, archives in zip(states, optimizers, strict=True):
+        for index, group in enumerate(state.get("param_shapes") or () if archives else ()):
+            if any(map(parse_expert, group)):
+                count: int = archives[0].value["optimizer_state_dict"]["partition_count"][index]
+                return count * experts.size_of(group)
+    return None
+
+
+def join_chunks(rank: DeepSpeedCheckpoint, experts: Experts) -> None:
+    """Undo the cutting of large expert groups, which depends on EP, and give the groups global names."""
+
+    def size(names: Sequence[str]) -> int:
+        return sum(math.prod(shapes[name]) for name in names)
+
+    shapes = {tensor.name: tensor.shape for tensor in rank.with_role(Role.MASTER, Role.WEIGHT)}
+    place = {tensor.name: index for index, tensor in enumerate(rank.with_role(Role.WEIGHT))}
+    groups: list[ParameterGroup] = []
+    chunk: list[str] = []
+    for group in rank.groups:
+        continues = (
+            parse_expert(group.names[0])
+            and chunk
+            and parse_expert(chunk[-1])
+            and same(group.settings, groups[-1].settings)
+            and size([*chunk, group.names[0]]) > experts.max_group
+            and place[chunk[-1]] < place[group.names[0]]
+        )
+        chunk = list(group.names)
+        if continues:
+            groups[-1].names += chunk
+        else:
+            groups.append(group)
+    rank.groups = [ParameterGroup(experts.of_all_ranks(group.names), group.settings) for group in groups]
+
+
+def check_placement(url: str, experts: Experts, agrees: Callable[[str], bool], names: Sequence[str]) -> None:
+    """A config that was given as a path does not say which ranks hold which experts, but the values do."""
+    second = next((name for name in names if experts.size_of([name]) > 1 and experts.is_on(name, 1)), None)
+    if experts.data_first is None and second and not agrees(second):
+        raise CheckpointError(
+            f"In {url}, the master of {second} is not on the rank that usually holds it.\n"
+            "If the job set use_data_before_expert_parallelism, say so in a --rules file: experts: {data_first: true}"
+        )
