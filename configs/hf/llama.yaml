@@ -65,7 +65,7 @@ sources:
     fused:
       # Each key/value head has its queries, its key and its value. Rotary halves are as in transformers.
       - from: '{block}self_attention.query_key_value.*'
-        groups: tp if args.qkv_order | default('') == 'by_kind' else num_key_value_heads
+        groups: 1 if args.qkv_order | default('') == 'by_kind' else num_key_value_heads
         parts: &qkv
           - model.layers.{i}.self_attn.q_proj.*
           - model.layers.{i}.self_attn.k_proj.*

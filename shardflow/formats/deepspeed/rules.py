@@ -21,6 +21,11 @@ if TYPE_CHECKING:  # pydantic takes longer to import than a small export takes t
     from shardflow.formats.deepspeed.rule_files import Rule, RuleFile
 
 _NAMES_SHOWN = 200
+_UNRECORDED = "the rule depends on what the checkpoint does not record: "
+_HINTS = {
+    "qkv_order": "`qkv_order: by_head` if attention views the rows head by head, `qkv_order: by_kind` if in three slices",
+    "parallel_residual": "true if the run set gpt_j_residual",
+}
 #: AutoTP deals out whole key/value heads, except in the layers that it knows by these names.
 _NOT_BY_HEAD = re.compile(r"mlp|lm_head|embed|gate_proj|up_proj|down_proj|w[123]")
 
@@ -138,7 +143,7 @@ def _match(rules: list["Rule"], names: list[str], facts: Mapping[str, Any]) -> S
         parts = [1] * rule.parts if isinstance(rule.parts, int) else rule.parts
         needed = [*conditions, *(part for part in parts if isinstance(part, str))]
         if absent := [fact for fact in dict.fromkeys(needed) if facts.get(fact) is None]:
-            return f"set {' and '.join(absent)} under `model:`, which the checkpoint does not record"
+            return _UNRECORDED + ", ".join(absent)
         heads = facts.get(rule.heads) or 0 if isinstance(rule.heads, str) else rule.heads
         sizes = tuple(facts[part] if isinstance(part, str) else part for part in parts)
         return Split(Kind(rule.rule), rule.axis or 0, sizes, heads, rule.vocabulary)
@@ -184,9 +189,10 @@ def explain_unknown(heading: str, unknown: Mapping[str, str]) -> str:
     lines = [heading]
     lines += [f"  {some(names, shown)}{f': {reason}' * bool(reason)}" for (_, reason), names in alike.items()]
     lines.append(f"Give --rules a preset ({', '.join(preset_names())}), or a file such as:")
-    if facts := sorted({fact for _, why in alike for fact in re.findall(r"(?<=set |and )\w+(?= under| and)", why)}):
-        lines += ["  model:", *(f"    {fact}: ..." for fact in facts)]
-    if patterns := [pattern for pattern, reason in alike if "under `model:`" not in reason]:
+    lacking = [why.removeprefix(_UNRECORDED).split(", ") for _, why in alike if why.startswith(_UNRECORDED)]
+    if facts := sorted({fact for facts in lacking for fact in facts}):
+        lines += ["  model:", *(f"    {fact}: ..." + f"  # {_HINTS.get(fact)}" * (fact in _HINTS) for fact in facts)]
+    if patterns := [pattern for pattern, reason in alike if not reason.startswith(_UNRECORDED)]:
         lines.append("  rules:")
         lines += [f"    - {{match: '{pattern}', rule: ...}}" for pattern in patterns]
         lines.append("where ... is `replicated`, `split, axis: 0` (rows), `split, axis: 1`, `averaged` or `summed`.")
