@@ -2,12 +2,12 @@
 
 import contextlib
 import posixpath
-import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import CheckpointError, StorageError
+from shardflow.formats.dcp import discovery as dcp
 from shardflow.formats.plain import discovery as plain
 from shardflow.storage.base import Listing, Store, is_inside
 from shardflow.text import decode_text, natural_key, some
@@ -16,7 +16,6 @@ from shardflow.threads import in_parallel
 _POINTERS = ("latest", "latest_universal")
 _MAX_POINTER_BYTES = 4096
 _MAX_FOLDERS_SEARCHED = 2000
-_DCP_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
 
 
 class Sign(NamedTuple):
@@ -42,7 +41,7 @@ def _is_universal(listing: Listing) -> bool:
 SIGNS = (
     Sign("universal", "latest_universal, or zero/ beside the model files", _is_universal),
     Sign("deepspeed", "latest, or *_model_states.pt", lambda at: "latest" in at.files or bool(_rank_kinds(at))),
-    Sign("dcp", ".metadata and *.distcp", lambda at: any(map(_DCP_FILE.fullmatch, at.files))),
+    Sign("dcp", ".metadata and *.distcp", dcp.shows),
     Sign("safetensors", "*.safetensors, or its index", lambda at: bool(plain.file_sets(at, "safetensors", True))),
     Sign("torch", "pytorch_model.bin, its index, *.pt or *.pth", lambda at: bool(plain.file_sets(at, "torch", False))),
 )
@@ -135,7 +134,7 @@ def _file(store: Store, tag: str | None) -> Place:
     file = folder.stat(name) if folder else None
     if folder is None or file is None:
         raise CheckpointError(f"{store.url()} does not exist or is empty. Check the path or URL.")
-    if name in _POINTERS or parse_rank_file(name) or _DCP_FILE.fullmatch(name):
+    if name in _POINTERS or parse_rank_file(name) or dcp.OWN_FILE.fullmatch(name):
         raise CheckpointError(f"{store.url()} is a file. Give the checkpoint's folder, such as {folder.url()}.")
     if tag is not None:
         raise CheckpointError(f"{store.url()} is a file, so --tag has no folder to pick.")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 
 Item = TypeVar("Item")
@@ -26,11 +26,11 @@ def read_all(
     read: Callable[[Item], Value],
     items: Sequence[Item],
     url_of: Callable[[Item], str],
-    earlier: Sequence[str] = (),
+    missing: Sequence[str] = (),
     threads: int = REQUESTS_AT_ONCE,
     remedy: str = RESTORE,
 ) -> list[Value]:
-    """Read concurrently, in order. What fails is reported together with the `earlier` findings."""
+    """Read concurrently, in order. What fails is reported together with the `missing` or cut-short files."""
 
     def attempt(item: Item) -> tuple[Value] | CheckpointError:
         try:
@@ -42,9 +42,10 @@ def read_all(
 
     outcomes = in_parallel(attempt, items, threads)
     errors = [outcome for outcome in outcomes if isinstance(outcome, CheckpointError)]
-    if not earlier and all(isinstance(error, UnsupportedError) for error in errors):
+    if not missing and all(isinstance(error, UnsupportedError) for error in errors):
         refuse(list(map(str, errors)), "", UnsupportedError)
-    refuse([*earlier, *map(str, errors)], remedy)
+    unfinished = all(isinstance(error, IncompleteCheckpointError) for error in errors)
+    refuse([*missing, *map(str, errors)], remedy, IncompleteCheckpointError if unfinished else CheckpointError)
     return [outcome[0] for outcome in outcomes if isinstance(outcome, tuple)]
 
 

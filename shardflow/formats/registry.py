@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardflow.errors import UnsupportedError
 from shardflow.formats.adapters import take_adapters, with_adapters
-from shardflow.formats.dcp import reader as dcp
+from shardflow.formats.adoption import as_deepspeed
+from shardflow.formats.dcp import discovery as dcp
+from shardflow.formats.dcp import reader as dcp_reader
 from shardflow.formats.dcp.writer import lay_out_dcp
 from shardflow.formats.deepspeed import discovery as deepspeed
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
@@ -24,7 +26,9 @@ from shardflow.formats.outline import Outline
 from shardflow.formats.plain import discovery as plain
 from shardflow.formats.plain import reader as plain_reader
 from shardflow.formats.plain.checkpoint import PlainCheckpoint
+from shardflow.formats.plain.omitted_head import find_omitted_head
 from shardflow.formats.settings_files import read_settings
+from shardflow.formats.targets import target_format
 from shardflow.formats.weights import lay_out_export
 from shardflow.storage.base import Store
 
@@ -68,7 +72,7 @@ def _read_plain(format: str, root: Store, files: Any, reading: Reading, options:
 
 
 def _read_dcp(root: Store, files: Any, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
-    return dcp.read_checkpoint(root, files, reading, _given_groups(reading, storage_options))
+    return dcp_reader.read_checkpoint(root, files, reading, _given_groups(reading, storage_options))
 
 
 def _discover_plain(place: Place) -> tuple[Store, Any]:
@@ -104,20 +108,25 @@ def lay_out(
     with expecting(checkpoint.url, "its format prescribes"):
         if isinstance(target, Export):
             return lay_out_export(checkpoint, target, root, storage_options)
+        target = replace(target, format=target_format(checkpoint, target))
         adapters = take_adapters(checkpoint, root)
+        if isinstance(checkpoint, PlainCheckpoint) and (head := find_omitted_head(checkpoint, root)):
+            checkpoint.omitted_head = head
+            checkpoint.warnings.append(head.advice)
         return with_adapters(_reshape(checkpoint, target, reading, storage_options), adapters)
 
 
 def _reshape(checkpoint: AnyCheckpoint, target: Reshape, reading: Reading, storage_options: StorageOptions) -> Outline:
-    if (target.format or getattr(checkpoint, "format", None)) == "dcp":
+    if target.format == "dcp":
         return lay_out_dcp(checkpoint, target, reading)
-    if (
-        max(target.pp or 1, target.tp or 1, target.ep or 1) > 1
-        or target.format not in (None, "deepspeed")
-        or not isinstance(checkpoint, DeepSpeedCheckpoint)
-    ):
+    if max(target.pp or 1, target.tp or 1, target.ep or 1) > 1 or target.format != "deepspeed":
         raise UnsupportedError("Writing this layout is not supported yet. Only --dp can change.")
     config = None
     if target.ds_config:
         config = Config.from_user(read_settings(target.ds_config, "--ds-config", storage_options), target.ds_config)
-    return lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
+    notes: list[str] = []
+    if isinstance(checkpoint, PlainCheckpoint):
+        checkpoint = as_deepspeed(checkpoint, config, notes, by_name=target.format == "universal")
+    outline = lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
+    outline.notes += notes
+    return outline

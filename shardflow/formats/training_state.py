@@ -6,8 +6,9 @@ from typing import Any
 
 from shardflow.checkpoint.merging import state_of_rank
 from shardflow.checkpoint.model import Checkpoint, ParameterGroup, Role
-from shardflow.checkpoint.values import REBUILD_TYPED, Global, Record, Storage, as_number
+from shardflow.checkpoint.values import REBUILD_TYPED, Global, Record, Storage, as_number, as_view
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.deepspeed.module import entries
 
 #: The keys of a model file that describe DeepSpeed's own layout.
 DEEPSPEED_KEYS = frozenset(
@@ -23,6 +24,12 @@ def trainer_state(source: DeepSpeedCheckpoint) -> dict[str, Any]:
     """Rank 0's scheduler, counters and client state."""
     state = state_of_rank(source.model_state, 0)
     return {key: value for key, value in state.items() if key not in DEEPSPEED_KEYS and value is not None}
+
+
+def other_module_entries(source: Checkpoint) -> dict[str, Any]:
+    """What a DeepSpeed model's state dict holds besides dense tensors, such as `_extra_state`."""
+    module = state_of_rank(source.model_state.get("module"), 0) if isinstance(source, DeepSpeedCheckpoint) else None
+    return {name: value for name, value in entries(module or {}) if not as_view(value)}
 
 
 def is_adam(source: Checkpoint, group: ParameterGroup) -> bool:

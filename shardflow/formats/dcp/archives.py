@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from shardflow.checkpoint.model import Checksum, SourceFile
 from shardflow.checkpoint.values import View, as_view
-from shardflow.errors import CheckpointError
+from shardflow.errors import CheckpointError, UnsupportedError
 from shardflow.formats.dcp.metadata import Range, Shape
 from shardflow.formats.torch_archive.directory import LOCAL_SIGNATURE, HeaderReader
 from shardflow.formats.torch_archive.reader import read_archive
@@ -39,6 +39,7 @@ class Opened(NamedTuple):
 
     view: View | None
     value: Any
+    protocol: int = 2
 
 
 #: Stands for a value that a planner of the job's own saved in another form than `torch.save`'s.
@@ -92,7 +93,9 @@ class ArchiveOpener:
                     self._like_model(reader, source, index, wanted) or self._parse(reader, source, index, wanted)
                 )
             except CheckpointError as error:
-                raise type(error)(f"for {wanted.key} at byte {wanted.range.offset:,}, {error}") from None
+                # The file is long enough, so a broken archive within it is damage.
+                kind = UnsupportedError if isinstance(error, UnsupportedError) else CheckpointError
+                raise kind(f"for {wanted.key} at byte {wanted.range.offset:,}, {error}") from None
         return opened
 
     def _spans(self, batch: Sequence[Wanted]) -> Iterator[tuple[int, int]]:
@@ -129,10 +132,11 @@ class ArchiveOpener:
         if not wanted.dtype and not end.startswith(_END_SIGNATURE) and reader.at(0, 4) != LOCAL_SIGNATURE:
             return Opened(None, FOREIGN)
         own = SourceFile(source.path, source.size, source.version)
-        value = read_archive(reader, length, own, index, base=base).value
+        archive = read_archive(reader, length, own, index, base=base)
+        value = archive.value
         source.checksums.extend([record._replace(name=wanted.key) for record in own.checksums])
         if wanted.dtype is None:
-            return Opened(None, value)
+            return Opened(None, value, archive.protocol)
         view = as_view(value)
         if view is None or (view.dtype, view.shape) != (wanted.dtype, wanted.sizes):
             found = f"{view.dtype} of shape {list(view.shape)}" if view else "no dense tensor"

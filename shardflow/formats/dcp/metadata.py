@@ -8,7 +8,7 @@ from shardflow.checkpoint.dtypes import DTYPES
 from shardflow.checkpoint.merging import KeyPath
 from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.values import SIZE, Global, Record, as_shape
-from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.plain.checkpoint import check_name, check_tensor, dotted
 from shardflow.formats.torch_archive.pickling import pickle_value
 from shardflow.formats.torch_archive.unpickling import unpickle
@@ -60,8 +60,10 @@ class Metadata:
     roles: dict[str, Role] = field(default_factory=dict)
 
 
-def parse_metadata(data: bytes) -> Metadata:
-    """Empty chunks are left out, since several can share a corner and so an address."""
+def parse_metadata(data: bytes, folder: str) -> Metadata:
+    """`folder` is where it lies. Empty chunks are left out, since several can share a corner and so an address."""
+    if not data:
+        raise IncompleteCheckpointError("it is empty")
     if data.startswith(b"version https://git-lfs"):
         raise CheckpointError("it is a Git LFS pointer; run `git lfs pull`")
     saved, _ = unpickle(data, _no_storage, scale=1 + len(data) // _BYTES_PER_SCALE)
@@ -72,23 +74,28 @@ def parse_metadata(data: bytes) -> Metadata:
         corner = index.state.get("offset")
         ranges[index.state["fqn"], None if corner is None else _shape(corner)] = info
     paths = saved.state.get("planner_data")
+    paths = paths if isinstance(paths, dict) else {}
     metadata = Metadata()
-    for key, entry in saved.state["state_dict_metadata"].items():
-        path = paths.get(key) if isinstance(paths, dict) else None
+    entries = saved.state["state_dict_metadata"]
+    # The entries are in the order of the ranks that saved them. Only the paths have the state dict's own.
+    for key in dict.fromkeys([*(key for key in paths if key in entries), *entries]):
+        path, entry = paths.get(key), entries[key]
         if not (isinstance(path, tuple) and path and all(type(p) in (str, int) for p in path) and dotted(path) == key):
             path = (key,)
-        metadata.items[check_name(key)] = _item(key, path, entry, ranges)
+        metadata.items[check_name(key)] = _item(key, path, entry, ranges, folder)
     own = saved.state.get(_OWN_ATTRIBUTE)
     if own and own["format_version"] == _OWN_VERSION:
         metadata.roles = {name: role for role in (Role.FROZEN, Role.BUFFER) for name in own[role.value]}
     return metadata
 
 
-def _item(key: str, path: KeyPath, entry: Record, ranges: Mapping[tuple[str, Shape | None], Record]) -> Item:
+def _item(
+    key: str, path: KeyPath, entry: Record, ranges: Mapping[tuple[str, Shape | None], Record], folder: str
+) -> Item:
     def range_of(corner: Shape | None) -> Range:
         if (key, corner) not in ranges:
             raise CheckpointError(f"it gives no file for {key}{'' if corner is None else f' at {list(corner)}'}")
-        return _range(key, ranges[key, corner].state)
+        return _range(key, ranges[key, corner].state, folder)
 
     if entry.factory.name == "BytesStorageMetadata":
         return Item(path, None, (), [Chunk((), (), range_of(None))])
@@ -102,7 +109,7 @@ def _item(key: str, path: KeyPath, entry: Record, ranges: Mapping[tuple[str, Sha
     return Item(path, dtype, shape, chunks, len(boxes) > 1)
 
 
-def _range(key: str, info: Mapping[str, Any]) -> Range:
+def _range(key: str, info: Mapping[str, Any], folder: str) -> Range:
     found = Range(info["relative_path"], info["offset"], info["length"])
     if not is_inside(found.path) or not found.path.isprintable():
         raise CheckpointError(f"it puts {key} in {found.path!a}, outside its folder")
@@ -113,7 +120,7 @@ def _range(key: str, info: Mapping[str, Any]) -> Range:
             f"{key} was saved through {', '.join(transforms)}, so it cannot be read by byte range; "
             "load the checkpoint and save it again without extensions"
         )
-    return found
+    return found._replace(path=f"{folder}/{found.path}") if folder else found
 
 
 def _shape(value: Any) -> Shape:

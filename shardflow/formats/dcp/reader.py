@@ -1,9 +1,8 @@
 """Reads a DCP checkpoint's metadata and its chunks' headers into the model."""
 
-import re
+import posixpath
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from shardflow.checkpoint.model import Role, SourceFile, Sources, Tensor
 from shardflow.checkpoint.pieces import Computed
@@ -11,6 +10,7 @@ from shardflow.checkpoint.tiling import assemble
 from shardflow.checkpoint.topology import Topology
 from shardflow.errors import CheckpointError, UnsupportedError
 from shardflow.formats.dcp.archives import FOREIGN, ArchiveOpener, Opened, Wanted
+from shardflow.formats.dcp.discovery import DATA_FILE, Found
 from shardflow.formats.dcp.metadata import METADATA, Item, Metadata, Range, Shape, parse_metadata
 from shardflow.formats.deepspeed.group_settings import GivenGroups
 from shardflow.formats.findings import read_all, refuse
@@ -25,28 +25,8 @@ from shardflow.threads import REQUESTS_AT_ONCE
 
 _MAX_METADATA_BYTES = GIB
 _ARCHIVES_PER_TASK = 32
-_DATA_FILE = re.compile(r"__([0-9]{1,7})_[0-9]+\.distcp")
-_RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
 
 _Archives = Mapping[tuple[Range, str | None, Shape], Opened]
-
-
-@dataclass
-class Found:
-    listing: Listing
-    #: One file, or one for each rank where the job saved without collectives.
-    metadata: list[Entry]
-    tag: str = ""
-
-
-def discover(store: Store, listing: Listing) -> Found:
-    names = [METADATA] if METADATA in listing.files else list(filter(_RANK_METADATA.fullmatch, listing.files))
-    if not names:
-        raise CheckpointError(
-            f"{store.url()} has DCP's data files but no {METADATA}, which is written last.\n"
-            "The save did not finish, or a copy skipped this hidden file. Copy it here, or pick another checkpoint."
-        )
-    return Found(listing, [listing.files[name] for name in sorted(names, key=natural_key)])
 
 
 def read_checkpoint(root: Store, found: Found, reading: Reading, given: GivenGroups | None) -> PlainCheckpoint:
@@ -54,12 +34,13 @@ def read_checkpoint(root: Store, found: Found, reading: Reading, given: GivenGro
     parts = read_all(lambda file: _read_metadata(root, file), found.metadata, lambda file: root.url(file.path))
     metadata = _join(root, parts)
     archives = _open_archives(root, found.listing, metadata, sources)
-    ranks = [int(match[1]) for file in sources.files if (match := _DATA_FILE.fullmatch(file.path))]
+    ranks = [int(match[1]) for file in sources.files if (match := DATA_FILE.fullmatch(posixpath.basename(file.path)))]
     topology = Topology(dp=max(ranks, default=0) + 1)
     checkpoint = PlainCheckpoint(url=root.url(), topology=topology, sources=sources, format="dcp")
     _add_leaves(checkpoint, metadata, archives)
     sort_state(checkpoint, reading, given)
-    add_model(checkpoint, reading, root, {n: role for n, role in metadata.roles.items() if n in checkpoint.module})
+    recorded = {name: role for name, role in metadata.roles.items() if name in checkpoint.module}
+    add_model(checkpoint, reading, root, recorded, given)
     read = {file.path for file in sources.files}
     checkpoint.side_files = [
         SourceFile(file.path, file.size, file.version)
@@ -72,7 +53,7 @@ def read_checkpoint(root: Store, found: Found, reading: Reading, given: GivenGro
 def _read_metadata(root: Store, file: Entry) -> Metadata:
     if file.size > _MAX_METADATA_BYTES:
         raise UnsupportedError(f"it is larger than {format_size(_MAX_METADATA_BYTES)}")
-    return parse_metadata(root.read(file, 0, file.size))
+    return parse_metadata(root.read(file, 0, file.size), posixpath.dirname(file.path))
 
 
 def _join(root: Store, parts: list[Metadata]) -> Metadata:
@@ -86,6 +67,7 @@ def _join(root: Store, parts: list[Metadata]) -> Metadata:
             boxes = {chunk[:2] for chunk in known.chunks}
             known.chunks += [chunk for chunk in item.chunks if chunk[:2] not in boxes]
             known.sharded |= len(known.chunks) > 1
+        joined.roles |= part.roles
     return joined
 
 
@@ -136,6 +118,7 @@ def _add_leaves(checkpoint: PlainCheckpoint, metadata: Metadata, archives: _Arch
                 foreign.append(key)
             else:
                 add_leaves(checkpoint.leaves, item.path, opened[0].value)
+                checkpoint.pickle_protocol = max(checkpoint.pickle_protocol, opened[0].protocol)
         except CheckpointError as error:
             findings.append(f"In {checkpoint.url}, {str(error).rstrip('.')}.")
     refuse(findings, f"{METADATA} is damaged, or not every rank's pieces were saved.")
@@ -147,7 +130,7 @@ def _add_leaves(checkpoint: PlainCheckpoint, metadata: Metadata, archives: _Arch
 
 
 def _tensor(key: str, item: Item, dtype: str, opened: list[Opened]) -> Stored:
-    views = [(chunk.corner, view) for chunk, (view, _) in zip(item.chunks, opened, strict=True) if view]
+    views = [(chunk.corner, one.view) for chunk, one in zip(item.chunks, opened, strict=True) if one.view]
     views.sort(key=lambda placed: placed[0])
     placed = [(corner, Tensor(key, Role.OPAQUE, dtype, view.shape, view.pieces)) for corner, view in views]
     nothing = ((0,), Tensor(key, Role.OPAQUE, dtype, (0,), Computed()))

@@ -11,6 +11,7 @@ from shardflow.checkpoint.tiling import narrow
 from shardflow.checkpoint.values import as_view
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.dcp.data_files import DataFiles
+from shardflow.formats.dcp.discovery import OWN_FILE
 from shardflow.formats.dcp.metadata import METADATA, Chunk, Item, Metadata, pickle_metadata
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.geometry import ceil_div
@@ -18,10 +19,15 @@ from shardflow.formats.deepspeed.group_settings import require_settings
 from shardflow.formats.options import Reading, Reshape
 from shardflow.formats.outline import Outline
 from shardflow.formats.plain.checkpoint import Leaf, Leaves, PlainCheckpoint, Stored, add_leaves, dotted
-from shardflow.formats.training_state import DEEPSPEED_KEYS, settings_for_torch, step_as_tensor, trainer_state
+from shardflow.formats.training_state import (
+    DEEPSPEED_KEYS,
+    other_module_entries,
+    settings_for_torch,
+    step_as_tensor,
+    trainer_state,
+)
 from shardflow.text import MIB, counted, some
 
-_OWN_PATHS = r"__\d+_\d+\.distcp|(__\d+)?\.metadata"
 #: Every rank of the resuming job unpickles all chunks' metadata, so beyond this neighbouring ranks share a chunk.
 _MAX_CHUNKS = 100_000
 _FILE_BYTES = 128 * MIB
@@ -30,8 +36,9 @@ _USUAL_FILE_COUNT = 1024
 
 def lay_out_dcp(source: Checkpoint, target: Reshape, reading: Reading) -> Outline:
     builder = LayoutBuilder(source.sources, source.tensors.values())
-    outline = Outline(builder.layout, "", "", _OWN_PATHS)
-    changes = (target.model_prefix, target.optimizer_prefix, reading.source_model_prefix, reading.tie or None)
+    outline = Outline(builder.layout, "", "", OWN_FILE.pattern)
+    changes = [target.model_prefix, target.optimizer_prefix, reading.source_model_prefix]
+    changes += [reading.source_optimizer_prefix, reading.param_groups, reading.tie or None]
     if isinstance(source, PlainCheckpoint) and source.format == "dcp" and all(value is None for value in changes):
         leaves = source.leaves
         outline.notes.append("The keys are the source's own.")
@@ -60,15 +67,18 @@ def _leaves(source: Checkpoint, target: Reshape, outline: Outline) -> Leaves:
         raise UsageError("--optimizer-prefix must be a key of its own, outside --model-prefix and not around it.")
     leaves: Leaves = {}
     tensors = source.state_dict()
-    module = source.module if isinstance(source, PlainCheckpoint) else {}
-    for name in dict.fromkeys([*module, *tensors, *source.aliases]):
+    module = source.module if isinstance(source, PlainCheckpoint) else other_module_entries(source)
+    trained = (name for group in source.groups for name in group.names)
+    for name in dict.fromkeys([*module, *trained, *tensors, *source.aliases]):
         tensor = tensors.get(source.aliases.get(name, name))
         add_leaves(leaves, (*model, name), module[name] if tensor is None else _unpadded(source, tensor))
     if isinstance(source, DeepSpeedCheckpoint):
         source.require_optimizer()
         require_settings(source)
     elif source.optimizer_problem:
-        outline.warnings.append(f"{source.optimizer_problem}\nIts entries are carried under their own keys.")
+        carried = isinstance(source, PlainCheckpoint) and any(".param_groups" in key for key in source.extra)
+        fate = "Its entries are carried under their own keys." if carried else "No job can resume from the result."
+        outline.warnings.append(f"{source.optimizer_problem}\n{fate}")
     if source.groups:
         add_leaves(leaves, optimizer, _optimizer(source))
     described = [f"the model is under {dotted(model)!r}" if model else "the model's names have no prefix"]
@@ -137,7 +147,7 @@ def _add_data(builder: LayoutBuilder, source: Checkpoint, leaves: Leaves, ranks:
         outline.notes.append(
             f"Tensors are cut {ways:,} ways, to keep {METADATA} small. Any number of ranks loads them."
         )
-    protocol = source.pickle_protocol if isinstance(source, DeepSpeedCheckpoint) else 2
+    protocol = getattr(source, "pickle_protocol", 2)
     buffers = {tensor.pieces for tensor in source.with_role(Role.BUFFER)}
     metadata = Metadata()
     written: dict[Hashable, list[Chunk]] = {}

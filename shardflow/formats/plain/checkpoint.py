@@ -50,6 +50,13 @@ class Leaf(NamedTuple):
 Leaves = dict[str, Leaf]
 
 
+class OmittedHead(NamedTuple):
+    """`declared` says that config.json states the tie, and does not leave it to a default."""
+
+    advice: str
+    declared: bool
+
+
 @dataclass(kw_only=True)
 class PlainCheckpoint(Checkpoint):
     format: str
@@ -62,9 +69,15 @@ class PlainCheckpoint(Checkpoint):
     extra: Leaves = field(default_factory=dict)
     #: False where the optimizer's groups are known but not the order of their parameters.
     has_order: bool = True
+    #: Whether the user said in which order the resuming job holds the parameters.
+    order_given: bool = False
     #: Whether an optimizer was saved at all, even one that could not be read.
     has_optimizer: bool = False
     step: int | None = None
+    #: The highest that its values were pickled with, which writing them back needs.
+    pickle_protocol: int = 2
+    #: Looked for only before a reshape.
+    omitted_head: OmittedHead | None = None
 
     @property
     def precision(self) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardflow.errors import UnsupportedError
-from shardflow.formats.side_files import MODEL_FILES
+from shardflow.formats.side_files import MODEL_FILES, RANDOM_STATE_PATTERN
 from shardflow.storage.base import Entry, Listing, Store
 from shardflow.text import natural_key, some
 
@@ -17,6 +17,7 @@ _FILE = re.compile(
 #: The stems that transformers, diffusers and PEFT load, in the order in which they are preferred.
 _USUAL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _NOT_WEIGHTS = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state.*|common|.*_(model|optim)_states.*")
+_TRAINER_FILES = re.compile(rf"adapter_config\.json|trainer_state\.json|scheduler\.pt|{RANDOM_STATE_PATTERN}")
 
 
 class FileSet(NamedTuple):
@@ -103,6 +104,6 @@ def shard_number(name: str) -> tuple[int, int] | None:
 
 
 def _side_files(listing: Listing) -> list[Entry]:
-    """Weights lie in any folder, among anything, so only what describes a model comes along."""
-    names = (name for name in listing.files if MODEL_FILES.fullmatch(name) or name == "adapter_config.json")
+    """Weights lie in any folder, among anything, so only what describes a model or its training comes along."""
+    names = (name for name in listing.files if MODEL_FILES.fullmatch(name) or _TRAINER_FILES.fullmatch(name))
     return [listing.files[name] for name in sorted(names)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardflow.checkpoint.dtypes import DTYPES, itemsize
 from shardflow.checkpoint.pieces import Whole
-from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.plain.checkpoint import Stored, check_name, check_tensor
 from shardflow.storage.base import Entry, Store
 from shardflow.text import KIB, decode_text, format_size
@@ -62,14 +62,16 @@ def read_safetensors(store: Store, file: Entry, index: int) -> tuple[dict[str, S
         pieces, end = Whole(index, data_start + begin), stop
         tensors[name] = Stored(dtype, shape, pieces, (dtype, shape, pieces))
     if data_start + end != file.size:
-        fault = "it is cut short" if data_start + end > file.size else "it has bytes after its last tensor"
-        raise CheckpointError(f"{fault}: its header describes {data_start + end:,} bytes, and it has {file.size:,}")
+        sizes = f"its header describes {data_start + end:,} bytes, and it has {file.size:,}"
+        if data_start + end > file.size:
+            raise IncompleteCheckpointError(f"it is cut short: {sizes}")
+        raise CheckpointError(f"it has bytes after its last tensor: {sizes}")
     return tensors, metadata
 
 
 def _header_length(start: bytes, size: int) -> int:
     if not size:
-        raise CheckpointError("it is empty")
+        raise IncompleteCheckpointError("it is empty")
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError("it is a Git LFS pointer; run `git lfs pull`")
     if start.startswith(b"PK\x03\x04") and start[8:9] != b"{":
@@ -80,7 +82,7 @@ def _header_length(start: bytes, size: int) -> int:
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(f"its header claims {length:,} bytes, and may have at most {MAX_HEADER_BYTES:,}")
     if _LENGTH.size + length > size:
-        raise CheckpointError(f"it is cut short: it ends after {size:,} bytes, within its header")
+        raise IncompleteCheckpointError(f"it is cut short: it ends after {size:,} bytes, within its header")
     return length
 
 

@@ -1,4 +1,4 @@
-"""Reads safetensors and `torch.save` files, single or sharded, and the optimizer that an export puts beside them."""
+"""Reads safetensors and `torch.save` files, single or sharded, and the optimizer that lies beside them."""
 
 import json
 import posixpath
@@ -9,7 +9,7 @@ from shardflow.checkpoint.model import SourceFile, Sources
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import Record, as_view, type_name
-from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.deepspeed.group_settings import GivenGroups
 from shardflow.formats.findings import read_all, refuse
 from shardflow.formats.options import Reading
@@ -29,6 +29,7 @@ _OPTIMIZER_FOLDER = "optimizer"
 _OPTIMIZER_FILES = discovery.FileSet("safetensors", "optimizer", "safetensors")
 _PARAM_GROUPS = "param_groups.json"
 _NEWEST_PARAM_GROUPS_VERSION = 1
+_TRAINER_OPTIMIZERS = ("optimizer.pt", "optimizer.bin")
 
 
 def read_checkpoint(
@@ -43,9 +44,12 @@ def read_checkpoint(
         checkpoint.module = {key: leaf.value for key, leaf in checkpoint.leaves.items()}
     else:
         sort_state(checkpoint, reading, given)
-    if not found.tag and not checkpoint.has_optimizer and _OPTIMIZER_FOLDER in found.listing.folders:
-        _read_exported_optimizer(checkpoint, root)
-    add_model(checkpoint, reading, root, {})
+    if not found.tag and not checkpoint.has_optimizer:
+        if _OPTIMIZER_FOLDER in found.listing.folders:
+            _read_exported_optimizer(checkpoint, root)
+        elif beside := [found.listing.files[name] for name in _TRAINER_OPTIMIZERS if name in found.listing.files]:
+            _read_trainer_optimizer(checkpoint, root, beside[0], given)
+    add_model(checkpoint, reading, root, {}, given)
     checkpoint.side_files = [SourceFile(file.path, file.size, file.version) for file in found.side_files]
     return checkpoint
 
@@ -92,7 +96,8 @@ def _series(root: Store, listing: Listing, first: str) -> list[str]:
     numbers = [discovery.shard_number(name) or (0, 0) for name in names]
     start, count = min(numbers[0][0], 1), numbers[0][1]
     if numbers != [(number, count) for number in range(start, start + count)]:
-        raise CheckpointError(
+        only_fewer = len(names) < count and all(total == count for _, total in numbers)
+        raise (IncompleteCheckpointError if only_fewer else CheckpointError)(
             f"{root.url(posixpath.dirname(listing.files[first].path))} has no index, and its shards are not the "
             f"{count} of one save: {some(names)}.\nCopy the missing files here, or move an older save's away."
         )
@@ -113,6 +118,7 @@ def _read_safetensors(checkpoint: PlainCheckpoint, root: Store, file: Entry, ind
 def _read_torch(checkpoint: PlainCheckpoint, root: Store, file: Entry, index: int) -> Leaves:
     archive = read_archive(HeaderReader(root, file), file.size, checkpoint.sources.files[index], index)
     value = archive.value
+    checkpoint.pickle_protocol = max(checkpoint.pickle_protocol, archive.protocol)
     if parse_rank_file(f"{archive.saved_as}.pt"):
         raise CheckpointError(f"it is DeepSpeed's {archive.saved_as}.pt, a part of a checkpoint; give its folder")
     if isinstance(value, Record) and not as_view(value):
@@ -140,6 +146,18 @@ def _join(
     if weight_map and (unlisted := [key for key, leaf in leaves.items() if leaf.path[0] not in weight_map]):
         checkpoint.warnings.append(f"{entry} does not list {some(unlisted)}. They are read all the same.")
     return leaves
+
+
+def _read_trainer_optimizer(checkpoint: PlainCheckpoint, root: Store, file: Entry, given: GivenGroups | None) -> None:
+    """As the transformers Trainer and accelerate save it. The weights can be used whatever is wrong with it."""
+    checkpoint.has_optimizer = True
+    index = checkpoint.sources.add_file(SourceFile(file.path, file.size, file.version))
+    try:
+        (leaves,) = read_all(lambda f: _read_torch(checkpoint, root, f, index), [file], lambda f: root.url(f.path))
+    except CheckpointError as error:
+        checkpoint.optimizer_problem = str(error)
+        return
+    read_optimizer(checkpoint, {key: leaf.value for key, leaf in leaves.items()}, given)
 
 
 def _read_exported_optimizer(checkpoint: PlainCheckpoint, root: Store) -> None:

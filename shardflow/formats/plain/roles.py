@@ -7,16 +7,22 @@ from collections.abc import Hashable, Mapping, Sequence
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.model import Role
 from shardflow.errors import CheckpointError
+from shardflow.formats.deepspeed.group_settings import GivenGroups
 from shardflow.formats.options import Reading
 from shardflow.formats.plain.checkpoint import PlainCheckpoint, Stored
+from shardflow.formats.plain.groups import regroup
 from shardflow.storage.base import Store
 from shardflow.text import some
 
+#: torch's norm layers keep the first two, and rotary embeddings the third.
+_BUFFER_ENDINGS = ("running_mean", "running_var", "inv_freq", "_extra_state")
 _SAMPLES = 8
 _SAMPLE_ELEMENTS = 4096
 
 
-def add_model(checkpoint: PlainCheckpoint, reading: Reading, root: Store, recorded: Mapping[str, Role]) -> None:
+def add_model(
+    checkpoint: PlainCheckpoint, reading: Reading, root: Store, recorded: Mapping[str, Role], given: GivenGroups | None
+) -> None:
     """Add the model's tensors, ahead of the optimizer's. `recorded` has the roles that the files give."""
     stored = {name: value for name, value in checkpoint.module.items() if isinstance(value, Stored)}
     roles = dict(recorded)
@@ -49,13 +55,15 @@ def add_model(checkpoint: PlainCheckpoint, reading: Reading, root: Store, record
             return Role.FROZEN
         floating = "float" in tensor.dtype or "complex" in tensor.dtype
         whole_by_choice = all_sharded and tensor.shape[:1] != (1,)
-        return Role.BUFFER if whole_by_choice or not floating or name.endswith("_extra_state") else Role.WEIGHT
+        return Role.BUFFER if whole_by_choice or not floating or name.endswith(_BUFFER_ENDINGS) else Role.WEIGHT
 
     states, checkpoint.tensors = checkpoint.tensors, {}
     for name, tensor in stored.items():
         if name not in checkpoint.aliases:
             checkpoint.add(tensor.named(name, role_of(name, tensor)))
     checkpoint.tensors |= states
+    if given and checkpoint.groups:
+        regroup(checkpoint, given)
 
 
 def _matching(checkpoint: PlainCheckpoint, option: str, patterns: Sequence[str], names: list[str]) -> list[str]:
