@@ -106,7 +106,8 @@ def _any_format(listing: Listing) -> str | None:
 def _inside(store: Store, listing: Listing, name: str, format: str, inner: Listing) -> Place:
     if _rank_kinds(inner):
         return Place(format, store, listing, name)
-    return Place(format, store.child(name), inner)
+    folder = store.child(name)
+    return Place(format, folder, folder.list_folder())  # A listing's paths are relative to its store.
 
 
 def _read_pointer(store: Store, listing: Listing) -> str | None:
