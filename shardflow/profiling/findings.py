@@ -117,7 +117,21 @@ def _slow_step(report: Report) -> Iterator[Finding]:
     slowest, usual = max(typical, key=lambda number: typical[number]), statistics.median(typical.values())
     if len(typical) > 2 and typical[slowest] > _SLOW_STEP * usual:
         text = f"It takes {duration(typical[slowest])}, and the median step {duration(usual)}."
+        if late := _awaited(report, slowest, typical[slowest] - usual):
+            text += f" The others wait for {ranks_named(late)} in it."
         yield Finding("note", f"Step {slowest} is much slower than the rest", text)
+
+
+def _awaited(report: Report, number: int, delay: float) -> list[int]:
+    """The ranks that did not spend a step's delay in communication, if most did."""
+    exposed = {
+        rank.rank: step.communication_ns - step.overlap_ns
+        for rank in report.typical_ranks
+        for step in rank.steps
+        if step.step == number
+    }
+    usual = statistics.median_high(exposed.values())
+    return [rank for rank, ns in exposed.items() if usual - ns > delay / 2]
 
 
 def _computation(report: Report) -> Iterator[Finding]:

@@ -1,11 +1,12 @@
 """Names the ranks that the others wait for. A straggler is the rank that waits least."""
 
-import math
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from shardflow.profiling.figures import Figure
+from shardflow.profiling.lateness import median_of_others, repeatedly_late, stand_apart, steadily_late
 from shardflow.profiling.model import Straggler
 from shardflow.profiling.names import POINT_TO_POINT
 from shardflow.profiling.ranks import Rank, Run
@@ -13,7 +14,8 @@ from shardflow.profiling.waiting import Floats, Group, Waiting
 
 #: A rank that costs less than this share of a step is not named.
 LEAST_SHARE = 0.05
-_STANDARD_ERRORS = 3
+# A single step counts against a rank only if it is late by this share.
+_A_STALL = 0.25
 
 
 def find_stragglers(run: Run, waiting: Waiting) -> list[Straggler]:
@@ -44,49 +46,41 @@ def _stage(rank: Rank) -> tuple[str, ...]:
     return tuple(kind for kind in kinds if kind in POINT_TO_POINT)
 
 
-def _of_the_others(values: Floats) -> Floats:
-    """For each step, the median among the ranks without the one that waits least."""
-    typical: Floats = np.nanmedian(np.sort(values, axis=0)[1:], axis=0)
-    return typical
-
-
 def _judge(members: Sequence[Rank], group: Group, waits: Mapping[int, Floats], waiting: Waiting) -> list[Straggler]:
     here = np.array([waits[rank.rank] for rank in members])
-    steps = (~np.isnan(here)).sum(axis=0) > 1
+    here[:, (~np.isnan(here)).sum(axis=0) < 2] = np.nan
+    rows, steps = ~np.isnan(here).all(axis=1), ~np.isnan(here).all(axis=0)
     if not steps.any():
         return []
+    members, here = list(itertools.compress(members, rows)), here[rows][:, steps]
     anywhere = np.array([waiting.in_collectives[rank.rank] + waiting.in_pairs[rank.rank] for rank in members])
-    here, anywhere = here[:, steps], np.where(np.isnan(here), np.nan, anywhere)[:, steps]
-    usual = _of_the_others(here)
+    anywhere = np.where(np.isnan(here), np.nan, anywhere[:, steps])
+    usual = median_of_others(here)
     # A rank that is late here because it waited in another group only passes the delay on.
-    lateness = np.minimum(usual - here, _of_the_others(anywhere) - anywhere)
+    lateness = np.minimum(usual - here, median_of_others(anywhere) - anywhere)
     means = np.array([rank.figures.mean(axis=0) for rank in members])
     step_ns = float(np.median(means[:, Figure.STEP_NS]))
+    least, cost = LEAST_SHARE * step_ns, np.nanmean(lateness, axis=1)
+    suspects = (cost >= least) & (2 * np.nansum(here, axis=1) <= np.nansum(usual, axis=1)) & (step_ns > 0)
+    if not suspects.any():
+        return []
+    if steps.sum() == 1:
+        # A trace without markers is one span of many steps, over which jitter evens out.
+        suspects &= stand_apart(lateness[:, 0], least, _A_STALL * step_ns if members[0].windows[0].has_steps else least)
+    else:
+        suspects &= steadily_late(lateness, least) | repeatedly_late(lateness, _A_STALL * step_ns)
 
-    found = []
-    for index in np.flatnonzero((lateness >= LEAST_SHARE * step_ns).any(axis=1) & (step_ns > 0)).tolist():
-        known = ~np.isnan(lateness[index])
-        late = lateness[index, known]
-        if 2 * here[index, known].sum() > usual[known].sum() or not _is_clear(late, step_ns):
-            continue
-        extra = means[index] - np.median(np.delete(means, index, axis=0), axis=0)
-        found.append(
-            Straggler(
-                rank=members[index].rank,
-                cost_ns_per_step=round(late.mean()),
-                share_of_step=round(float(late.mean()) / step_ns, 4),
-                late_steps=int((late >= LEAST_SHARE * step_ns / 2).sum()),
-                compared_steps=len(late),
-                group=list(group or (rank.rank for rank in members)),
-                extra_computation_ns_per_step=round(extra[Figure.COMPUTATION_NS]),
-                extra_idle_ns_per_step=round(extra[Figure.IDLE_NS]),
-            )
+    extra = means - median_of_others(means)
+    return [
+        Straggler(
+            rank=members[index].rank,
+            cost_ns_per_step=round(cost[index]),
+            share_of_step=round(float(cost[index]) / step_ns, 4),
+            late_steps=int((lateness[index] >= least / 2).sum()),
+            compared_steps=int((~np.isnan(lateness[index])).sum()),
+            group=list(group or (rank.rank for rank in members)),
+            extra_computation_ns_per_step=round(extra[index, Figure.COMPUTATION_NS]),
+            extra_idle_ns_per_step=round(extra[index, Figure.IDLE_NS]),
         )
-    return found
-
-
-def _is_clear(late: Floats, step_ns: float) -> bool:
-    """Late by enough, in most steps, and more steadily than chance would have it. One bad step decides nothing."""
-    steady = np.minimum(late, 2 * np.median(late))
-    error = steady.std(ddof=1) / math.sqrt(len(late)) if len(late) > 1 else 0
-    return bool(steady.mean() >= max(LEAST_SHARE * step_ns, _STANDARD_ERRORS * error))
+        for index in np.flatnonzero(suspects).tolist()
+    ]
