@@ -7,7 +7,6 @@ import msgspec
 from prefect.futures import as_completed
 
 from shardflow import defaults
-from shardflow.flows import summary
 from shardflow.flows.base import shardflow_flow
 from shardflow.profiling.job import profile_job
 from shardflow.profiling.result import ProfileResult
@@ -35,10 +34,7 @@ def profile(
     found = discover_traces(profile_job(**locals()))
     if not found.units:
         return without_work(found)
-    result = write_report(found, combine_ranks(found, _analyse(found.units)))
-    if result.unreadable:  # The run fails, and its findings are still worth showing.
-        summary.publish(result.markdown())
-    return unless_unreadable(result)
+    return unless_unreadable(write_report(found, combine_ranks(found, _analyse(found.units))))
 
 
 def _analyse(units: list[Unit]) -> list[Outcome]:

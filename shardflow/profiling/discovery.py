@@ -10,7 +10,7 @@ from shardflow.storage.urls import open_store
 from shardflow.text import natural_key
 from shardflow.threads import in_parallel
 
-_MAY_BE_A_TRACE = re.compile(r"(?!\.)(?!report\.json$).*(\.json|\.pb|\.trace|(?<!\.tar)(?<!\.log)(?<!\.txt)\.gz)", re.I)
+_MAY_BE_A_TRACE = re.compile(r"(?!\.|report\.json$)(.*\.(json|pb|trace)(\.gz)*|(?!.*\.[a-z]{2,7}\.gz$).*\.gz)", re.I)
 _NOT_ENTERED = re.compile(r"\..*|__MACOSX")
 
 

@@ -31,7 +31,8 @@ def by_rank(windows: Sequence[Window], warnings: list[str]) -> dict[int, list[Wi
     given = [int(number[0]) for number in numbers if number and len(number[0]) < 8]
     is_pid = any(number == [files[0].process] for number, files in zip(numbers, workers.values(), strict=True))
     limit = 8 * len(windows) + 8
-    if len(windows) > 1 and not is_pid and len({*given} - {*found}) == len(workers) and max(given, default=0) < limit:
+    are_ranks = len({*given} - {*found}) == len(workers) and max(given, default=0) < limit and not is_pid
+    if are_ranks and len(workers) + len(found) > 1:
         ranks: Iterable[int] = given
     else:
         ranks = (rank for rank in itertools.count() if rank not in found)

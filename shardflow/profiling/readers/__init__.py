@@ -20,6 +20,8 @@ def read_trace(store: Store, file: Entry, patterns: Patterns) -> tuple[Trace, Da
     first = next(content, b"")
     if not first:
         raise Unreadable("is damaged at its very start" if file.size else "is empty")
+    if first.startswith(b"version https://git-lfs"):
+        raise Unreadable("is a Git LFS pointer, and not the trace: run `git lfs pull`")
     chunks = itertools.chain([first], content)
     name = file.name.lower()
     if first.startswith(_PROTOBUF_START):

@@ -23,6 +23,7 @@ _SEPARATOR = re.compile(rb"[\s,]*")
 _KEY = re.compile(rb'[\s,]*+(?:"([^"]*+)"\s*:\s*+(?=.)|\})', re.DOTALL)
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*(?=\{)")
+_CORRELATION = re.compile(rb'"correlation"\s*:\s*[0-9]{1,18}')
 _EVENT_START = re.compile(rb'\{[^{}]{0,4096}"ph"\s*:')
 
 
@@ -85,9 +86,12 @@ class JsonEvents:
                 return False
 
     def _value(self, text: bytes) -> Any:
-        return self._mended(text, msgspec.json.Decoder())
+        value = self._mended(text, msgspec.json.Decoder())
+        self._damage.skipped += value is None and text.strip() != b"null"
+        return value
 
     def _mended(self, text: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+        """None if it is beyond repair."""
         try:
             text.decode()
             return decoder.decode(text)
@@ -96,7 +100,6 @@ class JsonEvents:
         try:
             value = decoder.decode(repaired(text))
         except _INVALID:
-            self._damage.skipped += 1
             return None
         self._damage.repaired += 1
         return value
@@ -151,21 +154,33 @@ class JsonEvents:
                 self._at = start + 1
                 return events, True
             end = self._event_end(start)
-            if end is not None:
-                if data[start] == ord("{"):
-                    event = self._mended(data[start:end], decoder)
-                    events += [] if event is None else [event]
-                else:
-                    self._damage.skipped += 1
-            elif more and len(data) - start < CHUNK_BYTES:
-                break
-            elif following := _EVENT_START.search(data, start + 1):
-                self._damage.skipped += 1
-                end = following.start()
-            else:
-                break
+            is_object = data[start] == ord("{")
+            event = self._mended(data[start:end], decoder) if is_object and end is not None else None
+            if event is None and (is_object or end is None):
+                # Stray quotes can hide an event's end, but hardly the next one's start.
+                following = _EVENT_START.search(data, start + 1)
+                if more and len(data) - start < CHUNK_BYTES and not (following and end):
+                    break
+                end = following.start() if following else end
+                if end is None:
+                    break
+                event = self._without_arguments(data[start:end], decoder)
+            assert end is not None
+            events += [] if event is None else [event]
+            self._damage.skipped += event is None
             self._at = end
         return events, False
+
+    def _without_arguments(self, text: bytes, decoder: msgspec.json.Decoder[Event]) -> Event | None:
+        """The arguments come last, and an event's time counts without them."""
+        head, found, arguments = text.partition(b'"args"')
+        link = _CORRELATION.search(arguments)
+        try:
+            event = decoder.decode(repaired(b'%b"args": {%b}}' % (head, link[0] if link else b""))) if found else None
+        except _INVALID:
+            return None
+        self._damage.repaired += event is not None
+        return event
 
     def _event_end(self, start: int) -> int | None:
         if self._data[start] not in b"{[":

@@ -21,7 +21,7 @@ _DEVICE_BACKENDS = re.compile(r"[nrxh]ccl:\w")
 _LAUNCHES_NOTHING = re.compile(r"(?!.*Launch).*(Event|Stream[A-Z]|Get|Synchronize|Mem(cpy|set)|Occupancy|Attribute)")
 _WITH_PEER = ("c10d::broadcast_", "c10d::send", "c10d::recv_", "c10d::reduce_", "c10d::gather_", "c10d::scatter_")
 _LINKED = (Role.KERNEL, Role.COMMUNICATION_KERNEL, Role.LAUNCH)
-_DETAILED = (Role.COMMUNICATION_KERNEL, Role.HOST_CALL, Role.DEVICE_CALL, Role.CALL_RECORD, Role.CALL_OPERATOR)
+_DAY_NS = 86_400 * 10**9
 _NO_ARGUMENTS = msgspec.Raw(b"{}")
 
 
@@ -40,7 +40,7 @@ class _Link(msgspec.Struct, gc=False):
     correlation: int = -1
 
 
-class _Arguments(msgspec.Struct, gc=False, omit_defaults=True):
+class _Record(msgspec.Struct, gc=False):
     name: Any = msgspec.field(default=None, name="Collective name")
     dtype: Any = None
     in_elements: Any = msgspec.field(default=None, name="In msg nelems")
@@ -53,10 +53,27 @@ class _Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     group_stride: Any = msgspec.field(default=None, name="Global rank stride")
     source: Any = msgspec.field(default=None, name="Src Rank")
     destination: Any = msgspec.field(default=None, name="Dst Rank")
+
+
+class _Inputs(msgspec.Struct, gc=False):
     shapes: Any = msgspec.field(default=None, name="Input Dims")
     old_shapes: Any = msgspec.field(default=None, name="Input dims")
     types: Any = msgspec.field(default=None, name="Input type")
+
+
+class _Values(msgspec.Struct, gc=False):
     values: Any = msgspec.field(default=None, name="Concrete Inputs")
+
+
+# Only what a role needs is decoded. The rest holds serial numbers, which would make every call look new.
+_Arguments = _Record | _Inputs | _Values
+_ARGUMENTS: dict[Role, type[_Arguments]] = {
+    Role.COMMUNICATION_KERNEL: _Record,
+    Role.CALL_RECORD: _Record,
+    Role.HOST_CALL: _Inputs,
+    Role.DEVICE_CALL: _Inputs,
+    Role.CALL_OPERATOR: _Values,
+}
 
 
 def read_kineto(events: JsonEvents, patterns: Patterns) -> Trace:
@@ -71,7 +88,7 @@ class _Reader:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._names: dict[str | None, Names | None] = {}
-        self._details: dict[tuple[Role, bytes], int] = {}
+        self._details: dict[bytes, int] = {}
 
     def _decider(self, category: str) -> Callable[[str], Role] | None:
         """Before torch 1.12 the categories were Operator, Runtime, Kernel, Memcpy and Memset."""
@@ -125,6 +142,8 @@ class _Reader:
         if role in (Role.STEP, Role.LAUNCH, Role.OPERATOR) and not trace.process:
             trace.process = str(events[0].pid)
         start = times.moments([event.ts for event in events])
+        if start.max() > _DAY_NS:  # CUPTI writes 0 for a time that it could not collect.
+            start[start == 0] = times.UNKNOWN
         threads, links, details = nothing, nothing, nothing
         if role not in (Role.KERNEL, Role.COPY):
             numbering = trace.threads
@@ -132,15 +151,16 @@ class _Reader:
         if role in _LINKED:
             found = [link.correlation for link in _arguments(events, _Link)]
             links = np.array(found if min(found) >= -1 and max(found) < 1 << 62 else [-1] * len(found), np.int64)
-        if role in _DETAILED:
-            details = np.array([self._detail(role, given) for given in _arguments(events, _Arguments)], np.int64)
+        if shape := _ARGUMENTS.get(role):
+            given, empty = _arguments(events, shape), shape()
+            details = np.array([0 if one == empty else self._detail(one) for one in given], np.int64)
         end = times.ends(start, [event.dur for event in events])
         trace.add(role, Rows(start, end, nothing if role is Role.LAUNCH else names, threads, links, details))
 
-    def _detail(self, role: Role, given: _Arguments) -> int:
-        key = role, msgspec.json.encode(given)
+    def _detail(self, given: _Arguments) -> int:
+        key = msgspec.json.encode(given)
         if key not in self._details:
-            self._details[key] = self.trace.details[_detail(role, given)]
+            self._details[key] = self.trace.details[_detail(given)]
         return self._details[key]
 
 
@@ -158,12 +178,12 @@ def _one(arguments: msgspec.Raw, shape: type[Any]) -> Any:
         return shape()
 
 
-def _detail(role: Role, given: _Arguments) -> Detail:
-    if role is Role.CALL_OPERATOR:
+def _detail(given: _Arguments) -> Detail:
+    if isinstance(given, _Values):
         # The root or peer is the first number among the arguments.
         values = map(whole_number, given.values if isinstance(given.values, list) else ())
         return Detail(peer_index=next((value for value in values if value is not None), None))
-    if role in (Role.HOST_CALL, Role.DEVICE_CALL):
+    if isinstance(given, _Inputs):
         return Detail(in_bytes=tensor_bytes(given.shapes or given.old_shapes, given.types))
     if not isinstance(given.name, str):
         return Detail()

@@ -2,18 +2,24 @@
 
 import codecs
 import itertools
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from zlib_ng import zlib_ng
 
+from shardflow.profiling.trace import Unreadable
 from shardflow.storage.base import Entry, Store
 from shardflow.text import MIB, counted
 
 CHUNK_BYTES = MIB
 #: The most that one event, or one value outside the events, may take.
 MAX_VALUE_BYTES = 64 * MIB
+#: Real traces unpack to 10 to 30 times their size.
+MAX_GZIP_RATIO = 500
+_RANGES_AHEAD = 3
 _GZIP_START = b"\x1f\x8b"
 _zlib: Any = zlib_ng  # Its type stubs lack `copy`, and do not know `error` for an exception.
 
@@ -40,17 +46,53 @@ class Damage:
 
 
 def content_of(store: Store, file: Entry, damage: Damage) -> Iterator[bytes]:
-    chunks = _stored(store, file)
-    first = next(chunks, b"")
-    chunks = itertools.chain([first], chunks)
-    return _gunzipped(chunks, damage) if first.startswith(_GZIP_START) else chunks
+    fetched = 0
+
+    def counting(stored: Iterator[bytes]) -> Iterator[bytes]:
+        nonlocal fetched
+        for chunk in stored:
+            fetched += len(chunk)
+            yield chunk
+
+    chunks = counting(_stored(store, file))
+    for _ in range(2):  # An upload with compression turned on packs a .gz again.
+        first = next(chunks, b"")
+        chunks = itertools.chain([first], chunks)
+        if first.startswith(_GZIP_START):
+            chunks = _gunzipped(chunks, damage)
+    unpacked = 0
+    for chunk in chunks:
+        unpacked += len(chunk)
+        if unpacked > max(MAX_GZIP_RATIO * fetched, 2 * MAX_VALUE_BYTES):
+            raise Unreadable(f"unpacks to more than {MAX_GZIP_RATIO} times its size, which is the limit")
+        yield chunk
 
 
 def _stored(store: Store, file: Entry) -> Iterator[bytes]:
-    for offset in range(0, file.size, store.max_read_bytes):
-        data = store.read(file, offset, min(store.max_read_bytes, file.size - offset))
+    """From a remote store, the next ranges arrive while this one is analysed."""
+    size = store.max_read_bytes if store.remote else CHUNK_BYTES
+
+    def read(offset: int) -> bytes:
+        return store.read(file, offset, min(size, file.size - offset))
+
+    offsets = range(0, file.size, size)
+    for data in _read_ahead(read, offsets) if store.remote else map(read, offsets):
         for start in range(0, len(data), CHUNK_BYTES):
             yield data[start : start + CHUNK_BYTES]
+
+
+def _read_ahead(read: Callable[[int], bytes], offsets: range) -> Iterator[bytes]:
+    pool = ThreadPoolExecutor(_RANGES_AHEAD)
+    try:
+        pending: deque[Future[bytes]] = deque()
+        for offset in offsets:
+            pending.append(pool.submit(read, offset))
+            if len(pending) > _RANGES_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _gunzipped(chunks: Iterator[bytes], damage: Damage) -> Iterator[bytes]:

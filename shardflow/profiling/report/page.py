@@ -1,6 +1,7 @@
 """report.html. Words and tables are in the page itself; only the two charts need its script."""
 
 import base64
+import functools
 import hashlib
 from collections import Counter
 from pathlib import Path
@@ -20,7 +21,8 @@ _KERNELS_SHOWN = 50
 _COLLECTIVES_SHOWN = 1000
 
 
-def page(report: Report) -> str:
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -34,9 +36,12 @@ def page(report: Report) -> str:
         counted=counted,
         size=format_size,
     )
-    template, style, script = ((_HERE / name).read_text("utf-8") for name in ("page.jinja", "page.css", "page.js"))
-    chart = _chart_data(report)
-    return environment.from_string(template).render(
+    return environment.from_string((_HERE / "page.jinja").read_text("utf-8"))
+
+
+def page(report: Report) -> str:
+    style, script = ((_HERE / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    return _template().render(
         report=report,
         version=VERSION,
         times=TIMES,
@@ -45,7 +50,7 @@ def page(report: Report) -> str:
         on_device=any(rank.has_device_events for rank in report.ranks),
         kernels=report.kernels[:_KERNELS_SHOWN],
         collectives=report.collectives[:_COLLECTIVES_SHOWN],
-        chart=chart,
+        chart=_chart_data(report),
         style=Markup(style),
         script=Markup(script),
         policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}",
