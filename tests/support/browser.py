@@ -21,9 +21,8 @@ def chromium():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Install Chromium, or name a browser in $CHROMIUM.")
     from playwright.sync_api import sync_playwright
 
-    with sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=_QUIET)) as browser:
-            yield browser
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_QUIET) as browser:
+        yield browser
 
 
 @contextlib.contextmanager
