@@ -1,0 +1,176 @@
+"""Reads a config and checks all of it, before anything starts."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardflow.errors import UsageError
+from shardflow.flows.base import flow_named
+from shardflow.flows.config.models import FLOWS, SWEEP_KEYS, model_for
+from shardflow.flows.config.starting import Schedule, Trigger
+from shardflow.flows.config.variables import with_variables
+from shardflow.flows.dask_cluster import scheduler_address
+from shardflow.flows.parameters import fields_of, given_in, plain
+from shardflow.flows.steps import STEPS, Parameters, check_parameters, steps_of
+from shardflow.flows.sweep import SWEPT
+from shardflow.formats.settings_errors import key_name
+from shardflow.formats.settings_files import Document, nearest, read_document
+from shardflow.formats.yaml_values import KeyPath
+from shardflow.storage.urls import refuse_credentials
+
+Problems = dict[KeyPath, str]
+
+_OWN_KEYS = ("flow", "name", "sweep", "schedule", "trigger", "dask_scheduler", "$schema")
+_SECTION_OF = dict.fromkeys(SWEEP_KEYS, "sweep") | dict.fromkeys(Schedule.model_fields, "schedule")
+_SECTION_OF |= dict.fromkeys(Trigger.model_fields, "trigger")
+_FILES = ("param_groups", "ds_config", "model_config", "tokenizer", "cluster", "ops")
+_PRESETS_OR_FILES = ("rules", "hf")
+
+
+@dataclass(frozen=True)
+class Config:
+    file: str
+    name: str
+    flow: str
+    parameters: Parameters = field(repr=False)
+    #: The keys under `sweep`, or None where `source` is one checkpoint.
+    sweep: Parameters | None
+    schedule: Schedule | None
+    trigger: Trigger | None
+    dask_scheduler: str | None
+
+    def call(self) -> tuple[str, Parameters]:
+        """The flow that this config stands for, and its parameters."""
+        return (self.flow, self.parameters) if self.sweep is None else _as_sweep(self.flow, self.parameters, self.sweep)
+
+
+def _as_sweep(flow: str, parameters: Parameters, sweep: Parameters) -> tuple[str, Parameters]:
+    own = fields_of(flow_named("sweep").body)
+    flags = {key: value for key, value in parameters.items() if key not in own}
+    return "sweep", {key: parameters[key] for key in parameters if key in own} | sweep | {"flow": flow, "flags": flags}
+
+
+def load(config: str | os.PathLike[str] | Mapping[str, Any], sweeping: bool | None = False) -> Config:
+    """With `sweeping`, it is a sweep whether or not it has that section. With None, it is one if its flow can be."""
+    if isinstance(config, Mapping):
+        document = Document("The config", plain(config))
+    else:
+        refuse_credentials(os.fspath(config))
+        document = read_document(os.fspath(config), "CONFIG")
+    if not isinstance(document.data, dict):
+        raise UsageError(f"{document.name} must hold keys and values, such as `flow: export`.")
+    problems: Problems = {}
+    data = with_variables(document.data, problems)
+    document.refuse(problems)
+    flow = _flow(document, data)
+    declined = data.get("sweep") is False
+    if sweeping and (declined or flow not in SWEPT):
+        choices = f"it takes the flows {', '.join(SWEPT)}" if flow not in SWEPT else "it says `sweep: false`"
+        raise document.error(("flow",), f"this config cannot be swept: {choices}. Use `shardflow run`.")
+    document.data = _spelled_out(data, flow)
+    known = {field.alias for field in model_for(flow).model_fields.values()}
+    misplaced = (key for key in data if key not in known and key in _SECTION_OF)
+    document.refuse({(key,): f"the key {key!r} belongs under `{_SECTION_OF[key]}:`." for key in misplaced})
+    given = given_in(document.validate(model_for(flow)))
+    parameters = {key: value for key, value in given.items() if key not in _OWN_KEYS}
+    sweep = given.get("sweep")
+    if sweep is None and (sweeping or (sweeping is None and flow in SWEPT and not declined)):
+        sweep = {}
+    name = given.get("name") or posixpath.splitext(posixpath.basename(document.name))[0]
+    scheduler = given.get("dask_scheduler") or None
+    problems = dict(_missing_files(parameters)) | _check_values(flow, parameters, sweep)
+    if scheduler:
+        problems |= _faults(lambda _: scheduler_address(scheduler), {"dask_scheduler": scheduler}, lambda key: (key,))
+    if "name" in given and re.search(r"[/%&<>]", name):
+        problems["name",] = "name must not hold any of / % & < >, which Prefect refuses."
+    document.refuse(problems)
+    name = re.sub(r"[/%&<>]", "-", name.strip())
+    return Config(document.name, name, flow, parameters, sweep, given.get("schedule"), given.get("trigger"), scheduler)
+
+
+def _flow(document: Document, data: dict[str, Any]) -> str:
+    if "flow" not in data:
+        near = [key for key in data if nearest(key, ["flow"]).endswith("?")]
+        text = f"unknown key {near[0]!r}. Did you mean 'flow'?" if near else "the key 'flow' is missing."
+        raise UsageError(f"{document.where(tuple(near[:1]))}: {text} It is one of {', '.join(FLOWS)}.")
+    flow = re.sub(r"[-\s]", "_", str(data["flow"]).strip().lower())
+    if flow == "sweep":
+        raise document.error(("flow",), "name what to do with each checkpoint, such as export, and add `sweep: true`.")
+    if flow not in FLOWS:
+        raise document.error(("flow",), f"there is no flow {data['flow']!r}. {nearest(flow, FLOWS)}")
+    return flow
+
+
+def _spelled_out(data: dict[str, Any], flow: str) -> dict[str, Any]:
+    """A section may be `true` or empty for its defaults, and `false` to turn it off. Some have a short form."""
+    data = dict(data)
+    for key in ("sweep", "trigger", *(STEPS if flow == "post_training" else ())):
+        if key in data and (data[key] is None or isinstance(data[key], bool)):
+            data[key] = None if data[key] is False else {}
+    if isinstance(line := data.get("schedule"), str | int | float) and not isinstance(line, bool):
+        data["schedule"] = {"cron" if re.search(r"[*@]|^\S+(\s+\S+){4}", str(line)) else "interval": line}
+    if isinstance(data.get("trigger"), str):
+        data["trigger"] = {"event": data["trigger"]}
+    return data
+
+
+def _missing_files(parameters: Parameters, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    for key, value in parameters.items():
+        if key in STEPS and isinstance(value, dict):
+            yield from _missing_files(value, (*path, key))
+        elif isinstance(value, str) and "://" not in value:
+            is_file = key in _FILES or (key in _PRESETS_OR_FILES and re.search(r"[/.]", value))
+            if is_file and not any(os.path.exists(os.path.expanduser(name)) for name in (value, value.strip())):
+                where = "" if os.path.isabs(value) else f" in the working directory, {os.getcwd()}"
+                yield (*path, key), f"{key_name((*path, key))}: there is no {value}{where}."
+
+
+def _check_values(flow: str, parameters: Parameters, sweep: Parameters | None) -> Problems:
+    """The verbs' own checks, from the parts to the whole, so that each fault is reported at its key."""
+    problems: Problems = {}
+
+    def check(verb: str, values: Parameters, place: Callable[[str], KeyPath]) -> None:
+        problems.update(_faults(lambda rest: check_parameters(verb, rest), values, place))
+
+    if flow == "post_training":
+        try:
+            steps = steps_of(parameters)
+        except UsageError as error:
+            return {(str(error).split()[0],): str(error)}
+        for step, own in steps.items():
+            section = parameters.get(step) or {}
+            check(step, own, lambda key, step=step, section=section: (step, key) if key in section else (key,))  # type: ignore[misc]
+    if not problems:
+        check(flow, parameters, lambda key: (key,))
+    if not problems and sweep is not None:
+        check(*_as_sweep(flow, parameters, sweep), lambda key: ("sweep", key) if key in SWEEP_KEYS else (key,))
+    return problems
+
+
+def _faults(check: Callable[[Parameters], object], values: Parameters, place: Callable[[str], KeyPath]) -> Problems:
+    """A check stops at its first fault and speaks of flags. It is asked again without the key that it named."""
+    values, problems = dict(values), {}
+    while True:
+        try:
+            check(values)
+            return problems
+        except UsageError as error:
+            text = str(error)
+        named = [flag.replace("-", "_") for flag in re.findall(r"--([a-z][a-z-]*)", text)]
+        named += re.findall(r"^The (source|destination)\b", text)
+        key = next((key for key in named if key in values), None)
+        if key is None and problems:  # It may only miss a key that was taken away.
+            return problems
+        text = re.sub(r"--(source|destination)-option\b", r"\1_options", text)
+        text = re.sub(r"(?<![\w'-])--([a-z][a-z-]*)", lambda flag: key_name(place(flag[1].replace("-", "_"))), text)
+        if (choices := re.search(r"one of (.*), not '(.*)'\.$", text)) and (
+            hint := nearest(choices[2], choices[1].split(", "))
+        ).endswith("?"):
+            text += f" {hint}"
+        problems[place(key or named[0]) if named else ()] = text
+        if key is None:
+            return problems
+        del values[key]

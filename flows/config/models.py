@@ -1,0 +1,49 @@
+"""The keys of each flow's config, taken from the flows' own signatures."""
+
+import functools
+from typing import Any
+
+import pydantic
+
+from shardflow.flows.base import flow_named
+from shardflow.flows.config.starting import Schedule, Trigger
+from shardflow.flows.parameters import fields_of, model_of
+from shardflow.flows.steps import STEPS
+from shardflow.flows.sweep import SWEPT
+
+VERBS = ("export", "reshape", "migrate", "validate", "verify", "profile", "place", "trainer", "relaunch")
+FLOWS = (*VERBS, "post_training")
+SWEEP_KEYS = ("newest", "every", "quiet_period", "side_files", "give_up_after", "wait")
+Fields = dict[str, tuple[Any, Any]]
+
+
+def _section(step: str) -> type[pydantic.BaseModel]:
+    fields = fields_of(flow_named(step).body)
+    for key in () if step == "profile" else ("source", "tag"):
+        fields.pop(key, None)
+    if "destination" in fields:
+        fields["destination"] = (str | None, None)
+    return model_of(f"{step}_step", fields)
+
+
+@functools.cache
+def _sweep() -> type[pydantic.BaseModel]:
+    fields = fields_of(flow_named("sweep").body)
+    return model_of("sweep", {key: fields[key] for key in SWEEP_KEYS})
+
+
+@functools.cache
+def model_for(flow: str) -> type[pydantic.BaseModel]:
+    fields: Fields = {"flow": (str, ...), **fields_of(flow_named(flow).body)}
+    if flow == "post_training":
+        fields |= {step: (_section(step) | None, None) for step in STEPS}
+    if flow in SWEPT:
+        fields["sweep"] = (_sweep() | None, None)
+    fields |= {
+        "name": (str | None, None),
+        "schedule": (Schedule | None, None),
+        "trigger": (Trigger | None, None),
+        "dask_scheduler": (str | None, None),
+        "$schema": (str | None, None),
+    }
+    return model_of(flow, fields)

@@ -1,0 +1,120 @@
+"""The commands that take configs, and the one that tells a served config of a checkpoint."""
+
+import importlib
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardflow.cli import options, output
+from shardflow.errors import ShardflowError
+
+if TYPE_CHECKING:
+    from shardflow.flows.config.loading import Config
+    from shardflow.sweeping.report import Outcomes
+
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="YAML or JSON: a flow and its verb's flags.")]
+Check = Annotated[bool, typer.Option("--check", help="Only check the config.")]
+DaskScheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Do the work on this Dask cluster, whatever the config says.")
+]
+_QUIET_ROWS_SHOWN = 20
+
+
+def _print_schema(wanted: bool) -> None:
+    if wanted:
+        from shardflow.cli.schema import config_schema
+
+        output.show_json(config_schema())
+        raise typer.Exit
+
+
+def run(
+    config: ConfigFile,
+    check: Check = False,
+    dask_scheduler: DaskScheduler = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+    schema: Annotated[
+        bool, typer.Option("--schema", callback=_print_schema, is_eager=True, help="Print the configs' JSON Schema.")
+    ] = False,
+) -> None:
+    """Run a config once, as a Prefect flow."""
+    from shardflow.flows.config.loading import load
+
+    _run(load(config), check, dask_scheduler, dry_run, as_json)
+
+
+def sweep(
+    config: ConfigFile,
+    check: Check = False,
+    dask_scheduler: DaskScheduler = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Convert every checkpoint under a config's source that is whole and not converted yet."""
+    from shardflow.flows.config.loading import load
+
+    _run(load(config, sweeping=True), check, dask_scheduler, dry_run, as_json)
+
+
+def serve(
+    configs: Annotated[list[str], typer.Argument(metavar="CONFIG...", help="Each becomes a deployment.")],
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="The port of its own server. The default is 4200, if free.")
+    ] = None,
+) -> None:
+    """Run configs on their schedules, on events and on request. Without a Prefect API, start one on loopback."""
+    from shardflow.verbs import run as verbs
+
+    verbs.serve(*configs, port=port, report=output.show)
+
+
+def notify(source: options.Source) -> None:
+    """Tell the served configs that a checkpoint was saved, through the API at PREFECT_API_URL."""
+    from shardflow.events import CHECKPOINT_SAVED, send_event
+
+    output.show(f"Sent {CHECKPOINT_SAVED} for {send_event(source)}.")
+
+
+def _run(config: "Config", check: bool, dask_scheduler: str | None, dry_run: bool, as_json: bool) -> None:
+    from shardflow.cli.progress import showing_progress
+    from shardflow.verbs.run import run_config
+
+    verb = config.call()[0]
+    if check:
+        if as_json:
+            output.show_json({"config": config.file, "flow": verb})
+        else:
+            output.show(f"{config.file} is a valid config for {verb}.")
+        return
+    try:
+        with showing_progress(verb):
+            result = run_config(config, dry_run, dask_scheduler)
+    except ShardflowError as error:
+        if error.report is not None:
+            _show(verb, error.report, as_json)
+        raise
+    _show(verb, result, as_json)
+
+
+def _show(verb: str, result: Any, as_json: bool) -> None:
+    if as_json:
+        output.show_json(result)
+    elif verb in ("sweep", "post_training"):
+        _show_outcomes(result)
+    elif verb in ("export", "reshape"):
+        output.show_result(result)
+    else:
+        importlib.import_module(f"shardflow.cli.{verb}").show(result)
+
+
+def _show_outcomes(result: "Outcomes") -> None:
+    """The error that follows gives the reasons for failures."""
+    quiet = result.having("unchanged") + result.having("skipped")
+    for outcome in result.outcomes:
+        if outcome.status == "failed":
+            output.show(f"{outcome.name}: failed")
+        elif outcome.status not in ("unchanged", "skipped") or len(quiet) <= _QUIET_ROWS_SHOWN:
+            output.show(str(outcome))
+    output.show(f"{result.summary.capitalize()} in {result.seconds:.1f} s.")
+    output.show(f"Prefect flow run: {result.flow_run}")

@@ -1,0 +1,70 @@
+"""The JSON Schema of configs: their keys from the flows, and the descriptions from the commands' help."""
+
+from typing import Any
+
+import typer
+
+from shardflow.cli.main import app
+from shardflow.flows.config.models import FLOWS, model_for
+
+_VARIABLE = {"$ref": "#/$defs/variable"}
+_OWN = {
+    "name": "The deployment's name. The default is the file's.",
+    "sweep": "Treat `source` as a root of many checkpoints.",
+    "schedule": "When `serve` starts a run.",
+    "trigger": "The event on which `serve` starts a run.",
+    "dask_scheduler": "The address of the Dask scheduler that does the work.",
+    "newest": "Only this many of each folder's newest whole checkpoints.",
+    "every": "Only checkpoints whose step is a multiple of this.",
+    "quiet_period": "How long a checkpoint must have been unchanged, such as 5m.",
+    "side_files": "Names or globs of files to wait for, in place of those that the framework saves.",
+    "give_up_after": "An incomplete checkpoint that has not changed for this long counts as failed.",
+    "wait": "How long a run that was asked for a checkpoint waits until it is whole.",
+}
+#: What a section may be in place of its keys, where that is not `true` or `false`.
+_SHORT_FORMS = {"Schedule": ["string", "number"], "Trigger": ["string", "boolean"]}
+
+
+def config_schema() -> dict[str, Any]:
+    commands = typer.main.get_command(app).commands  # type: ignore[attr-defined]
+    helps = {name: {flag.name: flag.help for flag in command.params} for name, command in commands.items()}
+    definitions: dict[str, Any] = {"variable": {"type": "string", "pattern": r"\$"}}
+    for flow in FLOWS:
+        schema = model_for(flow).model_json_schema()
+        for name, definition in (schema.pop("$defs", {}) | {flow: schema}).items():
+            verb = name.removesuffix("_step").replace("post_training", "export")
+            definitions[name] = _for_people(definition, helps.get(verb, {}) | _OWN)
+        definitions[flow]["properties"]["flow"] = {"const": flow}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "shardflow config",
+        "type": "object",
+        "required": ["flow"],
+        "properties": {"flow": {"enum": list(FLOWS)}},
+        "allOf": [
+            {"if": {"properties": {"flow": {"const": flow}}, "required": ["flow"]}, "then": {"$ref": f"#/$defs/{flow}"}}
+            for flow in FLOWS
+        ],
+        "$defs": definitions,
+    }
+
+
+def _for_people(definition: dict[str, Any], helps: dict[str, str]) -> dict[str, Any]:
+    """Any value may be a variable, and a section has its short forms."""
+    properties = {}
+    for key, schema in definition.get("properties", {}).items():
+        own = {name: value for name, value in schema.items() if name not in ("title", "default", "description")}
+        choices = own.get("anyOf", [own])
+        types = [choice["type"] for choice in choices if choice.keys() == {"type"}]
+        others = [choice for choice in choices if choice.keys() != {"type"}]
+        for section in (choice["$ref"].rpartition("/")[2] for choice in others if "$ref" in choice):
+            types += _SHORT_FORMS.get(section, ["boolean"])
+        if "string" not in types and {"integer", "number", "boolean"} & {*types}:
+            others.append(_VARIABLE)
+        choices = [{"type": types}, *others] if types else others
+        properties[key] = dict(choices[0]) if len(choices) == 1 else {"anyOf": choices}
+        if helps.get(key):
+            properties[key]["description"] = helps[key]
+        if schema.get("default") not in (None, [], {}):
+            properties[key]["default"] = schema["default"]
+    return {key: value for key, value in definition.items() if key != "title"} | {"properties": properties}

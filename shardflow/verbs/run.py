@@ -1,0 +1,46 @@
+"""Running configs: once, over every checkpoint under a root, or as Prefect deployments."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardflow.errors import UsageError
+from shardflow.flows import serving
+from shardflow.flows.base import flow_named, run_flow
+from shardflow.flows.config.loading import Config, load
+from shardflow.flows.parameters import fields_of
+from shardflow.flows.steps import STEPS
+from shardflow.sweeping.report import Outcomes
+
+#: A YAML or JSON file, or the keys that it would hold.
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def run(config: ConfigSource, *, dry_run: bool = False, dask_scheduler: str | None = None) -> Any:
+    """Run a config once, as a Prefect flow, and return what its verb returns."""
+    return run_config(load(config), dry_run, dask_scheduler)
+
+
+def sweep(config: ConfigSource, *, dry_run: bool = False, dask_scheduler: str | None = None) -> Outcomes:
+    """Convert the checkpoints under a config's source that are whole and not converted yet.
+
+    If some fail, the error is raised after the others are done, with all outcomes as its `report`.
+    """
+    outcomes: Outcomes = run_config(load(config, sweeping=True), dry_run, dask_scheduler)
+    return outcomes
+
+
+def serve(*configs: ConfigSource, port: int | None = None, report: Callable[[str], None] = print) -> None:
+    """Serve configs as Prefect deployments until Ctrl-C or SIGTERM. `report` must be picklable."""
+    if not configs:
+        raise UsageError("Give at least one config to serve.")
+    serving.serve([load(config, sweeping=None) for config in configs], port, report)
+
+
+def run_config(config: Config, dry_run: bool, dask_scheduler: str | None) -> Any:
+    if dry_run and "dry_run" in fields_of(flow_named(config.flow).body):  # A verb without it writes nothing.
+        dry = {"dry_run": True}
+        steps = {key: own | dry for key, own in config.parameters.items() if key in STEPS and "dry_run" in (own or {})}
+        config = dataclasses.replace(config, parameters=config.parameters | steps | dry)
+    return run_flow(*config.call(), dask_scheduler or config.dask_scheduler)
