@@ -60,7 +60,8 @@ class ShardflowFlow(Flow[P, R]):
             return checked(self.body, parameters, f"The parameters of {self.name}")
 
     def with_options(self, **options: Any) -> "ShardflowFlow[P, R]":
-        made: Any = super().with_options(**options | {"validate_parameters": False})
+        options["validate_parameters"] = False
+        made: Any = super().with_options(**options)
         made.__class__, made.should_validate_parameters = type(self), True
         return made  # type: ignore[no-any-return]
 

@@ -35,7 +35,7 @@ def scheduler_address(given: str) -> str:
 
 def dask_runner(address: str) -> Any:
     try:
-        from prefect_dask import DaskTaskRunner
+        from prefect_dask.task_runners import DaskTaskRunner
     except ImportError:
         raise UsageError("Running on Dask needs prefect-dask. Install shardflow's `dask` extra.") from None
     return DaskTaskRunner(address=scheduler_address(address), client_kwargs={"timeout": _CONNECT_TIMEOUT_S})

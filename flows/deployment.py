@@ -1,5 +1,6 @@
 """A config as a deployment's flow. Callers choose a source and a destination under its roots, and nothing else."""
 
+import dataclasses
 import posixpath
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,7 @@ def requested(config: Config, source: str | None, destination: str | None) -> tu
     # Without a destination of its own, a source lands at its relative path, as in a sweep.
     landing = path_under(own.get("destination"), destination, "destination") if destination else path
     if destination and not source and config.sweep is not None:
-        return verb, Config(**vars(config) | {"parameters": _moved(own, path, landing)}).call()[1]
+        return verb, dataclasses.replace(config, parameters=_moved(own, path, landing)).call()[1]
     moved = _moved(own, path, landing)
     return config.flow, moved | ({"source": posixpath.join(address(own["source"], "The source"), path)} if path else {})
 

@@ -12,7 +12,7 @@ from shardflow.credentials import scrubbed
 from shardflow.errors import DestinationBusyError, ShardflowError, UsageError
 from shardflow.flows.base import flow_named, run_flow
 from shardflow.flows.parameters import checked, fields_of, with_defaults
-from shardflow.sweeping.report import Outcome, Outcomes
+from shardflow.sweeping.report import Outcome, Outcomes, Status
 from shardflow.tasks.blocks import as_given
 from shardflow.text import counted
 from shardflow.transfer.job import Source, address
@@ -83,8 +83,8 @@ def run_step(name: str, verb: str, parameters: Mapping[str, Any]) -> tuple[Outco
         if isinstance(error, DestinationBusyError):
             return Outcome(name, "busy", destination, detail.partition("\n")[0]), error
         return Outcome(name, "failed", destination, detail), error
-    status = "valid" if verb == "validate" else result.status
-    size = getattr(result, "size", 0) if status in ("written", "planned") else 0
+    status: Status = "valid" if verb == "validate" else result.status
+    size = getattr(result, "copied_bytes", getattr(result, "size", 0)) if status in ("written", "planned") else 0
     seconds = round(time.monotonic() - started, 3)
     return Outcome(name, status, destination, str(getattr(result, "summary", "")), size, seconds), None
 

@@ -19,14 +19,14 @@ from shardflow.flows.steps import (
     run_step,
     steps_of,
 )
-from shardflow.storage.base import Store, is_inside
+from shardflow.flows.targets import targets_of
+from shardflow.storage.base import is_inside
 from shardflow.storage.urls import open_store
 from shardflow.sweeping.candidates import Candidate, is_within
 from shardflow.sweeping.policy import Policy, Verdict, format_duration
 from shardflow.sweeping.report import Outcome, Outcomes
 from shardflow.sweeping.results import Wanted
 from shardflow.sweeping.survey import Sighting, is_gone
-from shardflow.tasks.blocks import with_blocks_read
 from shardflow.tasks.sweep import find_checkpoints, why_not_whole
 from shardflow.text import natural_key
 from shardflow.transfer.job import Source, address, choice
@@ -115,38 +115,16 @@ class _Sweeping:
         self._outcomes: dict[str, Outcome] = {}
         #: The newest checkpoint of each folder.
         self._awaited: list[str] = []
-        steps = self._steps(self._parameters)
-        self._options = {step: self._recorded(step, own) for step, own in steps.items()}
-        self._stores = {
-            step: open_store(own["destination"], with_blocks_read(own.get("destination_options") or {}))
-            for step, own in steps.items()
-        }
-        self._excluded = {store.url() for store in self._stores.values()}
-        if top := self._parameters.get("destination"):
-            self._excluded.add(open_store(top, self._parameters["destination_options"]).url())
+        self._targets = targets_of(self._verb, self._parameters)
+        self._excluded = {target.store.url() for target in self._targets.values()}
 
-    def _steps(self, parameters: Parameters) -> dict[str, Parameters]:
-        if self._verb != "post_training":
-            return {self._verb: parameters}
-        return {step: own for step, own in steps_of(parameters).items() if step != "validate"}
-
-    @staticmethod
-    def _recorded(step: str, parameters: Parameters) -> dict[str, Any]:
-        """The options that a manifest of this step would hold."""
-        if step not in ("export", "reshape"):
-            return {}
-        job = check_parameters(step, parameters)
-        return dataclasses.asdict(job.target) | dataclasses.asdict(job.source.reading)
-
-    def _store(self, step: str, candidate: Candidate) -> Store:
-        """Moving one store keeps its connections, however many checkpoints there are."""
-        store, section = self._stores[step], self._parameters.get(step)
-        if self._verb != "post_training" or (isinstance(section, dict) and section.get("destination")):
-            return store.child(candidate.path)
-        return (store.parent() or store).child(candidate.path).child(step)
+    def _given(self, candidate: Candidate) -> str:
+        """Nothing is written into the folder that a verb is given, so results beside the tags need the tag's own."""
+        folder = self.root.url(candidate.folder)
+        return candidate.path if any(is_within(url, folder) for url in self._excluded) else candidate.folder
 
     def _wanted(self, candidate: Candidate) -> list[Wanted]:
-        return [Wanted(step, self._store(step, candidate), options) for step, options in self._options.items()]
+        return [target.wanted(candidate, self._given(candidate)) for target in self._targets.values()]
 
     def once(self) -> list[Outcome]:
         survey = find_checkpoints(self.root, self._only, self._excluded, self._policy, self._wanted)
@@ -209,7 +187,7 @@ class _Sweeping:
 
     def _is_done(self, step: str, sighting: Sighting) -> bool:
         state = sighting.states.get(step)
-        return state == "current" or (state == "edited" and not self._steps(self._parameters)[step].get("overwrite"))
+        return state == "current" or (state == "edited" and not self._targets[step].overwrite)
 
     def _already_done(self, sighting: Sighting) -> Verdict | None:
         if not all(self._is_done(step, sighting) for step in sighting.states):
@@ -219,21 +197,19 @@ class _Sweeping:
 
     def _parameters_for(self, sighting: Sighting) -> Parameters:
         candidate = sighting.candidate
-        parameters = below(self._parameters, candidate.path)
-        folder = self.root.url(candidate.folder)
-        # Nothing is written into the folder that a conversion is given, so results beside the tags need the tag's own.
-        if candidate.tag and not any(is_within(url, folder) for url in self._excluded):
-            parameters |= {"source": folder, "tag": candidate.tag}
-        else:
-            parameters["source"] = self.root.url(candidate.path)
-        for step, state in sighting.states.items():
-            replacing = {"overwrite": True} if state == "outdated" else {}
+        given = self._given(candidate)
+        parameters = below(self._parameters, candidate.path) | {"source": self.root.url(given)}
+        parameters["tag"] = candidate.tag if given == candidate.folder else None
+        for step, target in self._targets.items():
+            own: Parameters = {"destination": target.url(candidate, given)}
+            if sighting.states.get(step) == "outdated":
+                own["overwrite"] = True
             if step == self._verb:
-                parameters |= replacing
+                parameters |= own
             elif self._is_done(step, sighting):
                 del parameters[step]
             else:
-                parameters[step] = (parameters[step] if isinstance(parameters[step], dict) else {}) | replacing
+                parameters[step] = section | own if isinstance(section := parameters[step], dict) else own
         return parameters
 
     def _source(self, parameters: Parameters) -> Source:

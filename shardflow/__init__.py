@@ -12,9 +12,11 @@ from shardflow.version import VERSION
 if TYPE_CHECKING:
     from shardflow.api import export, inspect, read_tensor, reshape
     from shardflow.checkpoint.topology import Topology
+    from shardflow.events import notify
     from shardflow.placement.result import PlacedRank, PlacementResult
     from shardflow.profiling.result import ProfileResult
     from shardflow.relaunching.result import RelaunchResult
+    from shardflow.sweeping.report import Outcome, Outcomes
     from shardflow.trainer.files import TrainerResult
     from shardflow.transfer.checking.report import Difference, Verification
     from shardflow.transfer.checking.validation import Validation
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from shardflow.verbs.place import place
     from shardflow.verbs.profile import profile
     from shardflow.verbs.relaunch import relaunch
+    from shardflow.verbs.run import run, serve, sweep
     from shardflow.verbs.trainer import read_trainer, write_trainer
     from shardflow.verbs.validate import validate
     from shardflow.verbs.verify import verify
@@ -37,6 +40,8 @@ __all__ = [
     "Difference",
     "MigratedFolder",
     "Migration",
+    "Outcome",
+    "Outcomes",
     "PlacedRank",
     "PlacementError",
     "PlacementResult",
@@ -55,12 +60,16 @@ __all__ = [
     "export",
     "inspect",
     "migrate",
+    "notify",
     "place",
     "profile",
     "read_tensor",
     "read_trainer",
     "relaunch",
     "reshape",
+    "run",
+    "serve",
+    "sweep",
     "validate",
     "verify",
     "write_trainer",
@@ -71,6 +80,9 @@ _HOMES = {
     **dict.fromkeys(("export", "inspect", "read_tensor", "reshape"), "shardflow.api"),
     **dict.fromkeys(("CheckpointInfo", "TensorInfo"), "shardflow.transfer.inspection"),
     **dict.fromkeys(("Result", "ResultFile"), "shardflow.transfer.result"),
+    **dict.fromkeys(("run", "sweep", "serve"), "shardflow.verbs.run"),
+    **dict.fromkeys(("Outcome", "Outcomes"), "shardflow.sweeping.report"),
+    "notify": "shardflow.events",
     "profile": "shardflow.verbs.profile",
     "ProfileResult": "shardflow.profiling.result",
     **dict.fromkeys(("PlacedRank", "PlacementResult"), "shardflow.placement.result"),

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,7 +132,10 @@ def _check_values(flow: str, parameters: Parameters, sweep: Parameters | None) -
     """The verbs' own checks, from the parts to the whole, so that each fault is reported at its key."""
     problems: Problems = {}
 
-    def check(verb: str, values: Parameters, place: Callable[[str], KeyPath]) -> None:
+    def check(verb: str, values: Parameters, section: str = "", its_keys: Collection[str] = ()) -> None:
+        def place(key: str) -> KeyPath:
+            return (section, key) if key in its_keys else (key,)
+
         problems.update(_faults(lambda rest: check_parameters(verb, rest), values, place))
 
     if flow == "post_training":
@@ -141,18 +144,18 @@ def _check_values(flow: str, parameters: Parameters, sweep: Parameters | None) -
         except UsageError as error:
             return {(str(error).split()[0],): str(error)}
         for step, own in steps.items():
-            section = parameters.get(step) or {}
-            check(step, own, lambda key, step=step, section=section: (step, key) if key in section else (key,))  # type: ignore[misc]
+            check(step, own, step, parameters.get(step) or ())
     if not problems:
-        check(flow, parameters, lambda key: (key,))
+        check(flow, parameters)
     if not problems and sweep is not None:
-        check(*_as_sweep(flow, parameters, sweep), lambda key: ("sweep", key) if key in SWEEP_KEYS else (key,))
+        check(*_as_sweep(flow, parameters, sweep), "sweep", SWEEP_KEYS)
     return problems
 
 
 def _faults(check: Callable[[Parameters], object], values: Parameters, place: Callable[[str], KeyPath]) -> Problems:
     """A check stops at its first fault and speaks of flags. It is asked again without the key that it named."""
-    values, problems = dict(values), {}
+    values = dict(values)
+    problems: Problems = {}
     while True:
         try:
             check(values)

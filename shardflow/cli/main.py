@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import shardflow
-from shardflow.cli import convert, output
+from shardflow.cli import convert, output, run
 from shardflow.errors import ShardflowError, UsageError
 
 app = typer.Typer(
@@ -38,9 +38,11 @@ def _common(
 
 for _command in (convert.demo, convert.inspect, convert.export, convert.reshape):
     app.command()(_command)
-for _name in ("validate", "verify", "migrate", "profile", "place", "trainer", "relaunch", "run", "sweep", "serve"):
+for _name in ("validate", "verify", "migrate", "profile", "place", "trainer", "relaunch"):
     if importlib.util.find_spec(f"shardflow.cli.{_name}"):
         app.command()(getattr(importlib.import_module(f"shardflow.cli.{_name}"), _name))
+for _verb in (run.run, run.sweep, run.serve, run.notify):
+    app.command()(_verb)
 
 
 def main() -> None:

@@ -39,6 +39,8 @@ def _bar(verb: str) -> Iterator[Listener]:
         if not bar.task_ids:  # It appears when data starts to move, below any warnings.
             bar.add_task(verb, total=total, completed=done)
             bar.start()
+        elif done < bar.tasks[0].completed or total != bar.tasks[0].total:  # A sweep's next conversion.
+            bar.reset(bar.task_ids[0], total=total, completed=done)
         bar.update(bar.task_ids[0], completed=done)
 
     try:
@@ -51,12 +53,13 @@ def _bar(verb: str) -> Iterator[Listener]:
 @contextlib.contextmanager
 def _lines(verb: str) -> Iterator[Listener]:
     first: tuple[float, int] | None = None
-    printed = 0.0
+    printed, last = 0.0, 0
 
     def update(done: int, total: int) -> None:
-        nonlocal first, printed
+        nonlocal first, printed, last
         now = time.monotonic()
-        if first is None:
+        before, last = last, done
+        if first is None or done < before:
             first, printed = (now, done), now
         elif now - printed >= _LINE_EVERY_S and done > first[1]:
             printed, rate = now, (done - first[1]) / (now - first[0])

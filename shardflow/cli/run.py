@@ -22,9 +22,9 @@ _QUIET_ROWS_SHOWN = 20
 
 def _print_schema(wanted: bool) -> None:
     if wanted:
-        from shardflow.cli.schema import config_schema
+        from shardflow.cli.schema import as_text, config_schema
 
-        output.show_json(config_schema())
+        print(as_text(config_schema()))
         raise typer.Exit
 
 

@@ -1,5 +1,6 @@
 """The JSON Schema of configs: their keys from the flows, and the descriptions from the commands' help."""
 
+import json
 from typing import Any
 
 import typer
@@ -47,6 +48,17 @@ def config_schema() -> dict[str, Any]:
         ],
         "$defs": definitions,
     }
+
+
+def as_text(value: Any, depth: int = 0) -> str:
+    """JSON with one line for each key of a config."""
+    if depth == 4 or not isinstance(value, dict | list) or len(json.dumps(value)) < 80:
+        return json.dumps(value)
+    pairs = value.items() if isinstance(value, dict) else ((None, item) for item in value)
+    lines = [f"{json.dumps(key) + ': ' if key else ''}{as_text(inner, depth + 1)}" for key, inner in pairs]
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    indent = "  " * depth
+    return f"{opening}\n{indent}  " + f",\n{indent}  ".join(lines) + f"\n{indent}{closing}"
 
 
 def _for_people(definition: dict[str, Any], helps: dict[str, str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import StorageError
+from shardflow.formats.file_roles import POINTERS
 from shardflow.formats.registry import format_of
 from shardflow.formats.side_files import MODEL_FILES, RANDOM_STATE_PATTERN, is_side_file
 from shardflow.storage.base import Entry, Listing, Store
@@ -38,6 +39,8 @@ class Candidate:
     files: list[Entry]
     #: Configs and tokenizers that it shares with the other tags of its folder.
     shared: list[Entry] = field(default_factory=list)
+    #: Its folder's `latest`, if it is the newest there.
+    pointers: list[Entry] = field(default_factory=list)
     #: The names of all files in and beside it, and its folders that were not listed.
     names: set[str] = field(default_factory=set)
     unlisted: list[str] = field(default_factory=list)
@@ -96,6 +99,8 @@ def find_candidates(
             candidate.by_trainer = trainer and bool(re.fullmatch(r"checkpoint-\d+", candidate.name))
         numbered = all(candidate.step is not None for candidate in found)
         found.sort(key=lambda one: (one.step if numbered else one.modified, natural_key(one.path)))
+        for candidate in found[:-1]:
+            candidate.pointers = [file for file in candidate.pointers if is_within(file.path, candidate.path)]
     return [series[folder] for folder in sorted(series, key=natural_key)], finder.unreadable
 
 
@@ -181,6 +186,7 @@ class _Finder:
         inner = posixpath.join(path, tag) if tag else path
         candidate = Candidate(path, path, tag, self._name(path), format_of(self._tree[inner]), [])
         candidate.files, candidate.names = list(filter(_is_part, files)), {file.name for file in files}
+        candidate.pointers = [file for file in files if file.name in POINTERS]
         candidate.unlisted = [inner for folder in folders for inner in self._unlisted[folder]]
         return candidate
 
@@ -197,6 +203,7 @@ class _Finder:
             around = self._tree.get(folder) or self._root.list_folder(folder)
             candidate.folder, candidate.tag = folder, tag
             candidate.shared = [file for name, file in around.files.items() if MODEL_FILES.fullmatch(name)]
+            candidate.pointers = [file for name, file in around.files.items() if name in POINTERS]
             candidate.names |= around.files.keys()
         return candidate
 

@@ -27,9 +27,13 @@ class Wanted:
     verb: str
     store: Store
     options: Mapping[str, Any]
+    #: The folder under the root that the verb is given, which a copy mirrors.
+    given: str
 
 
 def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
+    if wanted.verb == "migrate":
+        return _state_of_copy(wanted, root, candidate)
     listings = {"": wanted.store.list_folder()}
     if wanted.verb == "profile":  # A report has no manifest.
         return "current" if "report.json" in listings[""].files else "unknown"
@@ -69,6 +73,33 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
     return "unknown" if STATE_FOLDER in listings[""].folders else "current"
 
 
+def _state_of_copy(wanted: Wanted, root: Store, candidate: Candidate) -> State:
+    """A migration adds what is missing by itself, so a copy is never `outdated`."""
+    files = [*candidate.files, *candidate.shared, *candidate.pointers]
+    copies = {
+        file.path.removeprefix(wanted.given).lstrip("/"): file for file in files if is_within(file.path, wanted.given)
+    }
+    listings = {folder: wanted.store.list_folder(folder) for folder in set(map(posixpath.dirname, copies))}
+    sealed = [folder for folder, listing in listings.items() if MANIFEST_NAME in listing.files]
+    manifests = filter(None, (read_manifest(wanted.store, folder) for folder in sealed))
+    versions = {
+        posixpath.join(manifest.source.url, file.path): file.version
+        for manifest in manifests
+        for file in manifest.source.files
+        if manifest.verb == "migrate"
+    }
+    for path, file in copies.items():
+        folder, name = posixpath.split(path)
+        copy, then = listings[folder].files.get(name), versions.get(root.url(file.path))
+        if copy is None or copy.size != file.size or STATE_FOLDER in listings[folder].folders:
+            return "unknown"
+        if _is_data(name) and not any(is_within(folder, above) for above in sealed):
+            return "unknown"
+        if then != file.version if then else copy.modified < file.modified:
+            return "unknown"
+    return "current" if copies else "unknown"
+
+
 def _find_manifest(store: Store, listings: dict[str, Listing]) -> Manifest | None:
     """It lies beside the data: at the top, or in the tag's folder."""
     for folder in ("", *(name for name in listings[""].folders if not name.startswith("."))):
@@ -98,7 +129,7 @@ def _is_carried(file: Entry, verb: str) -> bool:
     if verb == "export":
         return bool(MODEL_FILES.fullmatch(file.name)) or file.name == "adapter_config.json"
     # A reshape deals the random states out anew, so not all of them are in its result.
-    return verb == "migrate" or not (_is_data(file.name) or re.fullmatch(RANDOM_STATE_PATTERN, file.name))
+    return not (_is_data(file.name) or re.fullmatch(RANDOM_STATE_PATTERN, file.name))
 
 
 def _lost_and_edited(

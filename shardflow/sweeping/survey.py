@@ -1,16 +1,20 @@
 """One look at a root and its results, and the check that a checkpoint is whole."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
+from shardflow import defaults
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, ShardflowError
 from shardflow.storage.base import Store
 from shardflow.sweeping.candidates import Candidate, find_candidates
 from shardflow.sweeping.policy import Policy, Verdict
 from shardflow.sweeping.results import State, Wanted, state_of
+from shardflow.text import parse_size, some
 from shardflow.threads import in_parallel
 from shardflow.transfer import stages
-from shardflow.transfer.job import Source
+from shardflow.transfer.checking.validation import Validation, validate
+from shardflow.transfer.job import Check, Source
 
 
 @dataclass
@@ -56,10 +60,13 @@ def survey(
 
 def why_not_whole(source: Source) -> str | None:
     """Any other fault is left to the conversion, whose run then shows it."""
-    try:
+    with contextlib.suppress(ShardflowError):
         stages.validate(stages.discover(source))
+        return None
+    try:  # A reader stops at its first fault, and this tells whether all of them are missing data.
+        validate(Check(source, defaults.WORKERS, parse_size(defaults.MEMORY, "--memory")))
     except IncompleteCheckpointError as error:
-        return str(error)
+        return some(error.report.findings, 3) if isinstance(error.report, Validation) else str(error)
     except ShardflowError:
         pass
     return None

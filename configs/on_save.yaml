@@ -1,0 +1,10 @@
+# yaml-language-server: $schema=schema.json
+# Export a checkpoint when its job calls shardflow.notify(URL). The hourly sweep catches a lost event.
+#   SOURCE=s3://training DESTINATION=s3://models shardflow serve configs/on_save.yaml
+flow: export
+source: ${SOURCE}
+destination: ${DESTINATION}
+dtype: bf16
+trigger: true
+schedule:
+  interval: 1h
