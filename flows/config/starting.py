@@ -77,7 +77,8 @@ class Schedule(pydantic.BaseModel, extra="forbid", frozen=True):
             return CronSchedule(cron=self.cron, timezone=self.timezone)
         # From a midnight, so that a restart does not shift it.
         anchor = datetime.datetime(2024, 1, 1, tzinfo=zoneinfo.ZoneInfo(self.timezone))
-        return IntervalSchedule(datetime.timedelta(seconds=float(self.interval or 0)), anchor, self.timezone)
+        interval = datetime.timedelta(seconds=float(self.interval or 0))
+        return IntervalSchedule(interval=interval, anchor_date=anchor, timezone=self.timezone)
 
 
 class Trigger(pydantic.BaseModel, extra="forbid", frozen=True):
