@@ -128,7 +128,7 @@ def test_torch_reads_what_deepspeed_held(case, tmp_path):
     steps = {int(s["step"]) for s in state["optimizer"]["state"].values() if "step" in s}
     assert sorted(steps) == saved.get("adam_steps", [])
     assert [g["lr"] for g in state["optimizer"]["param_groups"]] == [g["lr"] for g in saved["param_groups"]]
-    assert (state["global_steps"], state["lr_scheduler"]) == (saved["step"], saved["lr_scheduler"])
+    assert (state["global_steps"], state.get("lr_scheduler")) == (saved["step"], saved.get("lr_scheduler"))
 
 
 def test_every_archive_has_true_crcs_whatever_the_part_size(tmp_path):
