@@ -8,6 +8,7 @@ import pytest
 import s3fs
 from hypothesis import HealthCheck, settings
 
+import shardflow
 from tests.support import servers
 from tests.support.environment import isolate
 from tests.support.oracle import start_oracle
@@ -46,6 +47,18 @@ def s3(s3_endpoint, monkeypatch):
     client.bucket = f"test-{uuid.uuid4().hex}"
     client.mkdir(client.bucket)
     return client
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """48 MB, so that files have several parts. With it, the local result of a reshape to DP 2."""
+    from tests.support.cases import files_in
+    from tests.support.synthetic import Model, Settings
+
+    folder = tmp_path_factory.mktemp("large")
+    root = Model([[(1501, 1000), (7,), (999, 1001)], [(1500, 1000)]]).save(folder / "source", Settings(3, 3))
+    shardflow.reshape(root, folder / "wanted", dp=2)
+    return root, files_in(folder / "wanted")
 
 
 @pytest.fixture(scope="session")

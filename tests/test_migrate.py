@@ -101,7 +101,9 @@ def test_overwriting_leaves_no_stale_rank_and_no_readable_mixture(tmp_path, monk
     with pytest.raises(shardflow.DestinationError, match="--overwrite"):
         shardflow.migrate(root_of("z2_bf16_dp3"), out)
     complete, seen = LocalStore.complete, []
-    monkeypatch.setattr(LocalStore, "complete", lambda *given: (seen.append((out / "latest").exists()), complete(*given)))
+    monkeypatch.setattr(
+        LocalStore, "complete", lambda *given: (seen.append((out / "latest").exists()), complete(*given))
+    )
     shardflow.migrate(root_of("z2_bf16_dp3"), out, overwrite=True)
     assert seen == [False] * 4
     assert files_in(out) == files_in(root_of("z2_bf16_dp3")) | {"thesis.txt": b"mine"}
@@ -133,7 +135,11 @@ def test_a_flipped_bit_in_the_source_does_not_replace_a_good_copy(tree, tmp_path
     assert "CRC32" in left_out(root, out, overwrite=True)["global_step10"]
     assert files_in(out, manifest=True) == good
     assert "rank_2" in left_out(root, tmp_path / "new")["global_step10"]
-    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["global_step3", "logs", "shardflow-manifest.json"]
+    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == [
+        "global_step3",
+        "logs",
+        "shardflow-manifest.json",
+    ]
 
 
 def test_a_disk_that_changes_data_is_caught(tmp_path, monkeypatch):

@@ -54,7 +54,9 @@ def test_what_the_live_engine_held_equals_its_checkpoint(tmp_path, cli):
     held = cases.expected("z3_bf16_dp3_frozen_buffers", "fp32", "frozen", "buffer")
     save_file(held, tmp_path / "model.safetensors")
     assert "are equal" in cli("verify", root_of("z3_bf16_dp3_frozen_buffers"), tmp_path).stdout
-    name, gone, reshaped = [name for name, tensor in held.items() if tensor.ndim == 2 and tensor.dtype == torch.float32][1:4]
+    name, gone, reshaped = [
+        name for name, tensor in held.items() if tensor.ndim == 2 and tensor.dtype == torch.float32
+    ][1:4]
     held[name][2, 1] = torch.nextafter(held[name][2, 1], torch.tensor(9.0))
     held[reshaped], held["extra"] = held[reshaped].flatten(), held.pop(gone)
     save_file(held, tmp_path / "model.safetensors")

@@ -167,7 +167,16 @@ class S3Store(Store):
 
     def begin(self, path: str) -> str:
         fields = self._class if takes_storage_class(path) else {}
-        return str(self._call("write", path, "create_multipart_upload", **fields)["UploadId"])
+        tries = []
+
+        def create() -> Awaitable[Any]:
+            tries.append(None)
+            return self._send("create_multipart_upload", Key=self._key(path), **fields)
+
+        upload = str(self._retried("write", path, create)["UploadId"])
+        if len(tries) > 1:  # An earlier try may have worked, with only its reply lost.
+            self._abort(path, but=upload)
+        return upload
 
     def is_open(self, path: str, upload: str) -> bool:
         return self._call_if_present("write", path, "list_parts", UploadId=upload, MaxParts=1) is not None
@@ -220,8 +229,11 @@ class S3Store(Store):
                 raise
 
     def abort(self, path: str) -> None:
+        self._abort(path)
+
+    def _abort(self, path: str, but: str | None = None) -> None:
         key = self._key(path)
         reply = self._retried("list uploads to", path, lambda: self._send("list_multipart_uploads", Prefix=key))
         for upload in reply.get("Uploads", ()):
-            if upload["Key"] == key:
+            if upload["Key"] == key and upload["UploadId"] != but:
                 self._call_if_present("remove", path, "abort_multipart_upload", UploadId=upload["UploadId"])

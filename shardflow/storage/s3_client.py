@@ -73,6 +73,8 @@ class S3Client:
         self._defaults = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
         self._throttle = Throttle()
         self._answered = False
+        #: After one request has used up its tries, those that clear up after it do not wait as long again.
+        self._given_up = False
         self._renewing = threading.Lock()
 
     async def _for_bucket(self, bucket: str) -> Any:
@@ -98,7 +100,7 @@ class S3Client:
 
     def retried(self, failed: str, request: Callable[[], Awaitable[Value]], sends: bool = True) -> Value:
         """`failed` begins the message of an error."""
-        attempt = 0
+        attempt, given_up = 0, self._given_up
         while True:
             attempt += 1
             filesystem, sent = self._fs, self._throttle.wait_for_turn()
@@ -128,8 +130,10 @@ class S3Client:
                 raise StorageError(f"{failed}: {first_line}. Check the URL and its options.") from None
             else:
                 self._answered = self._answered or sends
+                self._given_up = self._given_up and not sends
                 self._throttle.succeeded()
                 return result
-            if attempt >= tries:
+            if attempt >= tries or (given_up and attempt > 1):
+                self._given_up = True
                 raise StorageError(f"{failed} after {attempt} tries: {reason}. {remedy}")
             time.sleep(min(_FIRST_WAIT_S * 2 ** (attempt - 1), _LONGEST_WAIT_S) * random.uniform(0.5, 1.5))

@@ -4,8 +4,8 @@ import threading
 import time
 
 _FIRST_GAP_S = 0.01
-_WIDEST_GAP_S = 2.0
-_RECOVERY = 0.9
+_WIDEST_GAP_S = 1.0
+_RECOVERY = 0.85
 
 
 class Throttle:

@@ -11,11 +11,13 @@ from collections.abc import Callable
 import msgspec
 import psutil
 
-from shardflow.errors import DestinationBusyError, DestinationError, ShardflowError
+from shardflow.errors import CheckpointError, DestinationBusyError, DestinationError, ShardflowError
 from shardflow.storage.base import STATE_FOLDER, Store
 
 _FOLDER = f"{STATE_FOLDER}/lease"
 _LIFETIME_S = 90.0
+#: The runs of this process that have not ended. One that could not reach its store has left its lease behind.
+_running: set[str] = set()
 
 
 class _Holder(msgspec.Struct):
@@ -60,7 +62,7 @@ class Lease:
 
     def _read(self, number: int) -> _Holder | None:
         for _ in range(3):  # Its holder may renew it under the read.
-            with contextlib.suppress(ShardflowError, msgspec.DecodeError):
+            with contextlib.suppress(CheckpointError, msgspec.DecodeError):
                 data = self._store.read_whole(f"{_FOLDER}/{number}")
                 return None if data is None else msgspec.json.decode(data, type=_Holder)
         file = self._store.stat(f"{_FOLDER}/{number}")
@@ -68,9 +70,12 @@ class Lease:
 
     def _is_live(self, holder: _Holder) -> bool:
         if (holder.host, holder.process_space) == (self._holder.host, self._holder.process_space):
+            if holder.pid == self._holder.pid:
+                return holder.run in _running
             try:
                 process = psutil.Process(holder.pid)
-                return process.status() != psutil.STATUS_ZOMBIE and abs(_start_time(process) - holder.started) < 2
+                if process.status() == psutil.STATUS_ZOMBIE or abs(_start_time(process) - holder.started) >= 2:
+                    return False
             except psutil.NoSuchProcess:
                 return False
             except psutil.Error:
@@ -90,6 +95,14 @@ class Lease:
         return msgspec.json.encode(self._holder)
 
     def take(self) -> None:
+        _running.add(self.run)
+        try:
+            self._take()
+        except BaseException:
+            _running.discard(self.run)
+            raise
+
+    def _take(self) -> None:
         older = self._numbers()
         self._refuse_if_held(older)
         self._number = max(older, default=0) + 1
@@ -125,8 +138,11 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         self._heartbeat.join()
-        holder = self._read(self._number)
-        if holder and holder.run == self.run:
-            self._store.delete(f"{_FOLDER}/{self._number}")
+        try:
+            holder = self._read(self._number)
+            if holder and holder.run == self.run:
+                self._store.delete(f"{_FOLDER}/{self._number}")
+        finally:
+            _running.discard(self.run)
         self._store.prune(_FOLDER)
         self._store.prune(STATE_FOLDER)

@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "minio" / "bin"
+AZURITE = TOOLS.parents[1] / "azurite" / "node_modules" / ".bin" / "azurite-blob"
 
 
 def free_port():
@@ -23,6 +25,16 @@ def find_minio():
     return shutil.which("minio", path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
 
 
+def _answers(url):
+    try:
+        with urllib.request.urlopen(url, timeout=5):
+            return True
+    except urllib.error.HTTPError as refusal:  # Azurite has no page that needs no signature.
+        return refusal.code == 400
+    except OSError:
+        return False
+
+
 @contextlib.contextmanager
 def _serving(command, health_url, log, env):
     with open(log, "wb") as output:
@@ -30,7 +42,7 @@ def _serving(command, health_url, log, env):
     try:
         deadline = time.monotonic() + 180
         while True:
-            with contextlib.suppress(OSError), urllib.request.urlopen(health_url, timeout=5):
+            if _answers(health_url):
                 break
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{command[0]} did not start:\n{Path(log).read_text()}")
@@ -46,7 +58,7 @@ def _serving(command, health_url, log, env):
 
 
 @contextlib.contextmanager
-def s3_server(folder):
+def s3_server(folder, key=None, secret=None):
     """Yields the endpoint of MinIO, or of moto where MinIO is not installed."""
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
@@ -57,11 +69,41 @@ def s3_server(folder):
     else:
         command, health = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], "/"
     keys = {
-        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
-        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_ROOT_USER": key or os.environ["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": secret or os.environ["AWS_SECRET_ACCESS_KEY"],
     }
     with _serving(command, endpoint + health, folder / "s3.log", keys | {"MINIO_BROWSER": "off"}):
         yield endpoint
+
+
+@contextlib.contextmanager
+def azurite(folder):
+    """Yields a connection string, with an account and a key that exist only here."""
+    port, key = free_port(), "c2hhcmRmbG93LXRlc3Qta2V5"
+    command = [str(AZURITE), "--blobHost", "127.0.0.1", "--blobPort", str(port), "--inMemoryPersistence", "--silent"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck"]
+    endpoint = f"http://127.0.0.1:{port}"
+    with _serving(command, endpoint, folder / "azurite.log", {"AZURITE_ACCOUNTS": f"tests:{key}"}):
+        yield f"DefaultEndpointsProtocol=http;AccountName=tests;AccountKey={key};BlobEndpoint={endpoint}/tests;"
+
+
+@contextlib.contextmanager
+def gcs_emulator(folder):
+    port = free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "gcp_storage_emulator",
+        "start",
+        "-H",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "-M",
+        "-q",
+    ]
+    with _serving(command, f"http://127.0.0.1:{port}/", folder / "gcs.log", {}):
+        yield f"http://127.0.0.1:{port}"
 
 
 @contextlib.contextmanager

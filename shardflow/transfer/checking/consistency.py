@@ -14,7 +14,7 @@ from shardflow.checkpoint.dtypes import CASTABLE
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
 from shardflow.checkpoint.values import as_number
 from shardflow.errors import CheckpointError
-from shardflow.formats.registry import AnyCheckpoint
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.storage.base import Store
 from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
@@ -43,8 +43,10 @@ def masters_and_weights(checkpoint: Checkpoint) -> Iterator[tuple[Tensor, Tensor
             yield master, weight
 
 
-def check_consistency(checkpoint: AnyCheckpoint, store: Store) -> list[str]:
+def check_consistency(checkpoint: Checkpoint, store: Store) -> list[str]:
     """Refuses what two witnesses agree on, and returns warnings for what only one shows."""
+    if not isinstance(checkpoint, DeepSpeedCheckpoint):
+        return []
     agreeing, differing = _compare_samples(checkpoint, store)
     if agreeing and differing:
         raise CheckpointError(
@@ -54,7 +56,7 @@ def check_consistency(checkpoint: AnyCheckpoint, store: Store) -> list[str]:
     counted = _optimizer_step(checkpoint)
     named = int(match[1]) if (match := re.fullmatch("global_step([0-9]+)", checkpoint.tag)) else None
     steps = f"the model file is at step {checkpoint.step} and the optimizer at step {counted}"
-    apart = None not in (counted, checkpoint.step) and counted != checkpoint.step
+    apart = None not in (counted, checkpoint.step) and counted not in _expected_steps(checkpoint)
     ahead = apart and (counted or 0) > (checkpoint.step or 0)
     if (apart and differing) or (ahead and counted == named):
         files = some(_model_files(checkpoint), 2)
@@ -65,9 +67,9 @@ def check_consistency(checkpoint: AnyCheckpoint, store: Store) -> list[str]:
             f"The working weights in {checkpoint.url} are not a cast of its masters. Either they were changed after "
             "the last step, or the model file is from another run. `shardflow validate --deep` names the tensors."
         )
-    if apart and not agreeing and counted != (checkpoint.step or 0) - _skipped_steps(checkpoint):
+    if apart and not agreeing:
         warnings.append(
-            f"In {checkpoint.url} {steps}. That is right if the optimizer was reset or skipped steps; "
+            f"In {checkpoint.url} {steps}. That is right if the optimizer was reset; "
             "otherwise the files are from different saves."
         )
     return warnings
@@ -78,9 +80,12 @@ def _optimizer_step(checkpoint: Checkpoint) -> int | None:
     return max((int(step) for step in steps if step is not None and 0 <= step < sys.maxsize), default=None)
 
 
-def _skipped_steps(checkpoint: Checkpoint) -> int:
-    skipped = getattr(checkpoint, "model_state", {}).get("skipped_steps")
-    return skipped if isinstance(skipped, int) else 0
+def _expected_steps(checkpoint: DeepSpeedCheckpoint) -> set[int]:
+    """fp16 skips steps that overflow. Before 0.14, DeepSpeed made the optimizer's state with a step of its own."""
+    skipped, version = (checkpoint.model_state.get(key) for key in ("skipped_steps", "ds_version"))
+    taken = {checkpoint.step or 0, (checkpoint.step or 0) - (skipped if isinstance(skipped, int) else 0)}
+    release = tuple(map(int, re.findall("[0-9]{1,6}", str(version))[:2]))
+    return taken | {step + 1 for step in taken} if release < (0, 14) else taken
 
 
 def _model_files(checkpoint: Checkpoint) -> list[str]:

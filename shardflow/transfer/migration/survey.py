@@ -5,7 +5,7 @@ import posixpath
 from dataclasses import dataclass, field
 
 from shardflow.checkpoint.model import SourceFile, Sources
-from shardflow.errors import CheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats import registry
 from shardflow.formats.audit import audit
 from shardflow.formats.file_roles import is_checkpoint_file, is_entry_point
@@ -91,8 +91,10 @@ def _examine(survey: Survey, job: Job) -> list[SourceFile]:
         inner = [path.partition("/")[0] for path in folder.files if "/" in path]
         audited = audit(survey.source, "", Listing({p: f for p, f in folder.files.items() if "/" not in p}, inner))
         survey.faults, known = audited.findings, audited.files
-    if folder.format and folder.format != "deepspeed" and not survey.faults:
-        given = survey.source.child(next(iter(folder.files))) if len(folder.files) == 1 else survey.source
+    # The audit has shown DeepSpeed's files to be sound, so of its reader only the word on missing ones counts.
+    counts = IncompleteCheckpointError if folder.format == "deepspeed" else CheckpointError
+    if folder.format and (known or folder.format != "deepspeed") and not survey.faults:
+        given = survey.source.child(next(iter(folder.files))) if len(folder.files) == 1 and not known else survey.source
         try:
             with contextlib.suppress(UnsupportedError):
                 root, found = registry.discover(given, None)
@@ -100,7 +102,7 @@ def _examine(survey: Survey, job: Job) -> list[SourceFile]:
                     path = posixpath.relpath(root.full_path(file.path), survey.source.root)
                     known.append(SourceFile(path, file.size, file.version, file.checksums))
         except CheckpointError as error:
-            survey.faults.append(" ".join(str(error).splitlines()))
+            survey.faults += [" ".join(str(error).splitlines())] * isinstance(error, counts)
     records = {(file.path, file.version): file.checksums for file in known}
     return [SourceFile(p, f.size, f.version, records.get((p, f.version), [])) for p, f in folder.files.items()]
 

@@ -1,0 +1,10 @@
+"""A job for a process of its own. What this imports is loaded once, before the processes are forked."""
+
+import shardflow.api
+import shardflow.storage.s3
+import shardflow.verbs.migrate
+
+
+def announce_and_run(pipe, verb, source, destination, options):
+    pipe.send("started")
+    getattr(shardflow, verb)(source, destination, **options)
