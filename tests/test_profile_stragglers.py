@@ -142,6 +142,13 @@ def test_a_slow_rank_in_a_pipeline_is_named_alone(tmp_path, stages, replicas, sl
     assert "It computes" in report.findings[0].text
 
 
+def test_longer_bubbles_are_waiting_and_not_transfers(tmp_path):
+    old = shardflow.profile(simulate(tmp_path / "before", 3, pipeline(3, 1)), tmp_path / "old")
+    change = report_on(simulate(tmp_path / "after", 3, pipeline(3, 1, slow=2)), baseline=old.destination).baseline
+    # The last stage runs eight times for 14 ms longer, and the other two wait for it.
+    assert dataclasses.astuple(change.difference) == pytest.approx((112 * MS, 112 * MS / 3, 0, 224 * MS / 3, 0), abs=2)
+
+
 @pytest.mark.slow
 def test_windows_and_the_straggler_of_a_live_torch_run(tmp_path):
     script = Path(__file__).parent / "oracle" / "make_traces.py"

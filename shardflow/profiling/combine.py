@@ -49,7 +49,7 @@ def combine(run: Run, empty: Report, communication: Sequence[str], baseline: Bas
 def _rank_report(rank: Rank, waiting: Waiting) -> RankReport:
     exposed = rank.figures[:, Figure.COMMUNICATION_NS] - rank.figures[:, Figure.OVERLAP_NS]
     # Waiting is counted in the step that made the call, and a device that lags may do it in the next.
-    waited = np.minimum(waiting.in_collectives[rank.rank][rank.columns], exposed)
+    waited = np.minimum(waiting.total[rank.rank][rank.columns], exposed)
     rows = np.column_stack([rank.numbers, rank.figures, waited]).tolist()
     return RankReport(
         rank=rank.rank,

@@ -84,7 +84,7 @@ def assemble(store: Store, outcomes: Sequence[Window | Failure]) -> Run:
         )
     shared: dict[tuple[int, ...], tuple[int, ...]] = {}
     for window in windows:
-        window.groups = [shared.setdefault(group, group) for group in window.groups]
+        window.share(shared)
     return Run(
         ranks=[_joined(rank, files, np.array([columns[key] for key in keys[rank]])) for rank, files in ranks.items()],
         steps=[number for _, number in columns],

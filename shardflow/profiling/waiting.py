@@ -1,7 +1,8 @@
 """How long each rank waits for others in collectives.
 
 The rank that joins a collective last spends the least time in it: that is the transfer. What another rank spends
-beyond that is waiting. Only waiting that no computation hides is counted.
+beyond that is waiting. A send or a receive is held against the quickest of its size instead. Only waiting that no
+computation hides is counted.
 """
 
 from collections import defaultdict
@@ -28,8 +29,10 @@ class Waiting:
     #: For each row of the rank's collectives, its time without waiting.
     transfer: dict[int, Ints]
     in_collectives: dict[int, Ints]
-    #: In sends and receives, which is where a pipeline's bubbles are.
+    #: All the time in sends and receives, which is where a pipeline's bubbles are.
     in_pairs: dict[int, Ints]
+    #: For any rank, in calls of either kind.
+    total: dict[int, Ints]
     #: By group first. NaN where the rank's step could not be compared.
     in_group: dict[Group, dict[int, Floats]]
 
@@ -39,6 +42,26 @@ def _key(call: Call) -> tuple[Group, Hashable] | None:
         return None
     # gloo can start calls out of order, and an inferred group may really be several: sizes tell them apart.
     return call.group, signature(call) if call.group_inferred or not call.group else (call.group_name, call.kind)
+
+
+def _shorten_pairs(run: Run, transfer: dict[int, Ints]) -> None:
+    """Takes each send and receive at the least time of any of its size, on its own rank or on its peer."""
+
+    def key(call: Call) -> tuple[int | None, int | None] | None:
+        # gloo's send only queues the data, and a kernel that is called SendRecv and has no size may be an all-to-all.
+        is_alike = call.kind in POINT_TO_POINT and (call.size is not None or call.kind != "send_recv")
+        return (call.size, call.peer) if is_alike and not call.name.startswith("gloo:send") else None
+
+    found = [
+        (size, peer, number, timed)
+        for (size, peer), by_rank in series_by(run.ranks, key).items()
+        for number, (rank, rows) in by_rank.items()
+        if len(timed := rows[rank.collectives.timed[rows]])
+    ]
+    least = {(size, peer, number): transfer[number][rows].min() for size, peer, number, rows in found}
+    for size, peer, number, rows in found:
+        own = least[size, peer, number]
+        transfer[number][rows] = own if peer is None else min(own, least.get((size, number, peer), own))
 
 
 def measure_waiting(run: Run) -> Waiting:
@@ -60,17 +83,21 @@ def measure_waiting(run: Run) -> Waiting:
         for (rank, rows), *parts in zip(series, *map(matched.split, (least, lost, matched.members)), strict=True):
             transfer[rank.rank][rows], cost[rank.rank][rows], members = parts
             compared[rank.rank][group].append(rows[members > 1])
+    _shorten_pairs(run, transfer)
 
-    waiting = Waiting(transfer, {}, {}, defaultdict(dict))
+    waiting = Waiting(transfer, {}, {}, {}, defaultdict(dict))
     for rank in run.ranks:
         mine, number = rank.collectives, rank.rank
         # Collectives can be in flight together, and then wait for the same rank at the same time.
+        pairs = np.array([call.kind in POINT_TO_POINT for call in mine.calls], np.bool_)[mine.call]
         arrival = mine.spans.end - transfer[number]
         waited = fresh(Spans(arrival - cost[number], arrival))
         waiting.in_collectives[number] = sum_by(mine.step, waited, count)
-        pairs = np.array([call.kind in POINT_TO_POINT for call in mine.calls], np.bool_)[mine.call]
         blocked = fresh(Spans(mine.spans.start + mine.hidden, mine.spans.end).only(pairs))
         waiting.in_pairs[number] = sum_by(mine.step[pairs], blocked, count)
+        bubble = np.maximum(duration[number] - transfer[number] - mine.hidden, 0)
+        either = fresh(Spans(arrival - np.where(pairs, bubble, cost[number]), arrival))
+        waiting.total[number] = sum_by(mine.step, either, count)
         for group, parts in compared[number].items():
             rows = np.concatenate(parts)
             in_group = sum_by(mine.step[rows], waited[rows], count)

@@ -1,5 +1,7 @@
 """All that is kept of one trace file: a window of one rank's run."""
 
+import sys
+
 import msgspec
 import numpy as np
 
@@ -49,6 +51,15 @@ class Window(msgspec.Struct, kw_only=True):
     @property
     def end_ns(self) -> int:
         return self.origin_ns + int(self.steps.end.max())
+
+    def share(self, groups: dict[tuple[int, ...], tuple[int, ...]]) -> None:
+        """Keep one copy of what all ranks repeat: kernels' long names, and groups of thousands of ranks."""
+        self.kernels = {sys.intern(name): value for name, value in self.kernels.items()}
+        self.groups = [groups.setdefault(group, group) for group in self.groups]
+        self.collectives.calls = [
+            msgspec.structs.replace(call, group=groups.setdefault(call.group, call.group)) if call.group else call
+            for call in self.collectives.calls
+        ]
 
 
 class Failure(msgspec.Struct):

@@ -24,8 +24,12 @@ def percent(part: float, whole: float) -> str:
 
 
 def ranges(numbers: Iterable[int], limit: int = 6) -> str:
-    """As in `0-7, 9, 12`."""
-    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    """As in `0-7, 9, 12`, or `0, 8, …, 248`."""
+    listed = sorted(set(numbers))
+    strides = {after - before for before, after in itertools.pairwise(listed)}
+    if len(listed) > limit and len(strides) == 1 and strides != {1}:
+        return f"{listed[0]}, {listed[1]}, …, {listed[-1]}"
+    runs = itertools.groupby(enumerate(listed), lambda pair: pair[1] - pair[0])
     parts = []
     for _, run in runs:
         first, *rest = (number for _, number in run)

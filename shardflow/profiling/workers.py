@@ -96,6 +96,7 @@ class Children:
     def __init__(self, files: Iterable[Entry] = ()) -> None:
         self._uncounted = {file.path: file.size for file in files}
         self._progress = Progress(0, sum(self._uncounted.values()))
+        self._groups: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._running: set[subprocess.Popen[bytes]] = set()
         self._stopped = threading.Event()
 
@@ -113,8 +114,8 @@ class Children:
         while len(done) < len(unit.files) and not self._stopped.is_set():
             rest = msgspec.structs.replace(unit, files=unit.files[len(done) :])
             for outcome in self._in_child(rest) if unit.in_child else rest.outcomes():
-                if isinstance(outcome, Window):  # Ranks share their kernels' names, which are long.
-                    outcome.kernels = {sys.intern(name): value for name, value in outcome.kernels.items()}
+                if isinstance(outcome, Window):
+                    outcome.share(self._groups)
                 done.append(outcome)
                 self.count([outcome.path])
                 if self._stopped.is_set():
