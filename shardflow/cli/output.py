@@ -90,6 +90,8 @@ def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:
         "format": f"{_FORMAT_NAMES.get(info.format, info.format)} {info.deepspeed_version or ''}".strip(),
         "topology": f"{info.topology} ({counted(info.topology.world_size, 'rank')})" if has_ranks else None,
         "ZeRO stage": info.zero_stage,
+        "expert parallel": info.expert_parallel_size,
+        "stage starts": ",".join(map(str, info.stage_starts)) if info.stage_starts else None,
         "precision": info.precision,
         "step": info.step,
         "global batch": info.global_batch_size,

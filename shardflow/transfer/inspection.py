@@ -48,6 +48,9 @@ class CheckpointInfo:
     deepspeed_version: str | None
     topology: Topology
     zero_stage: int | None
+    #: None without experts, and without a pipeline.
+    expert_parallel_size: int | None
+    stage_starts: tuple[int, ...] | None
     precision: str
     step: int | None
     optimizer_steps: tuple[int, ...]
@@ -82,6 +85,8 @@ def describe(validated: Validated) -> CheckpointInfo:
         deepspeed_version=version if isinstance(version, str) else None,
         topology=checkpoint.topology,
         zero_stage=native.stage if native and format == "deepspeed" else None,
+        expert_parallel_size=native.experts.ep if native and native.experts.counts else None,
+        stage_starts=tuple(native.pipeline.starts) if native and native.pipeline else None,
         precision=checkpoint.precision,
         step=checkpoint.step,
         optimizer_steps=tuple(sorted(int(step) for step in steps if step is not None and math.isfinite(step))),
