@@ -8,13 +8,12 @@ from typing import NamedTuple
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import CheckpointError, StorageError
 from shardflow.formats.dcp import discovery as dcp
+from shardflow.formats.file_roles import POINTERS, read_pointer
 from shardflow.formats.plain import discovery as plain
 from shardflow.storage.base import Listing, Store, is_inside
-from shardflow.text import decode_text, natural_key, some
+from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
 
-_POINTERS = ("latest", "latest_universal")
-_MAX_POINTER_BYTES = 4096
 _MAX_FOLDERS_SEARCHED = 2000
 
 
@@ -111,10 +110,8 @@ def _inside(store: Store, listing: Listing, name: str, format: str, inner: Listi
 
 
 def _read_pointer(store: Store, listing: Listing) -> str | None:
-    file = next((listing.files[name] for name in _POINTERS if name in listing.files), None)
-    if file is None:
-        return None
-    return decode_text(store.read(file, 0, min(file.size, _MAX_POINTER_BYTES))).strip().rstrip("/")
+    file = next((listing.files[name] for name in POINTERS if name in listing.files), None)
+    return None if file is None else read_pointer(store, file)
 
 
 def _checkpoints_below(store: Store, listing: Listing) -> dict[str, Listing]:
@@ -135,7 +132,7 @@ def _file(store: Store, tag: str | None) -> Place:
     file = folder.stat(name) if folder else None
     if folder is None or file is None:
         raise CheckpointError(f"{store.url()} does not exist or is empty. Check the path or URL.")
-    if name in _POINTERS or parse_rank_file(name) or dcp.OWN_FILE.fullmatch(name):
+    if name in POINTERS or parse_rank_file(name) or dcp.OWN_FILE.fullmatch(name):
         raise CheckpointError(f"{store.url()} is a file. Give the checkpoint's folder, such as {folder.url()}.")
     if tag is not None:
         raise CheckpointError(f"{store.url()} is a file, so --tag has no folder to pick.")

@@ -37,8 +37,13 @@ _USUAL_FILE_COUNT = 1024
 def lay_out_dcp(source: Checkpoint, target: Reshape, reading: Reading) -> Outline:
     builder = LayoutBuilder(source.sources, source.tensors.values())
     outline = Outline(builder.layout, "", "", OWN_FILE.pattern)
-    changes = [target.model_prefix, target.optimizer_prefix, reading.source_model_prefix]
-    changes += [reading.source_optimizer_prefix, reading.param_groups, reading.tie or None]
+    prefixes = (
+        target.model_prefix,
+        target.optimizer_prefix,
+        reading.source_model_prefix,
+        reading.source_optimizer_prefix,
+    )
+    changes = (*prefixes, reading.param_groups, reading.tie or None)
     if isinstance(source, PlainCheckpoint) and source.format == "dcp" and all(value is None for value in changes):
         leaves = source.leaves
         outline.notes.append("The keys are the source's own.")
