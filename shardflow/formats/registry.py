@@ -29,6 +29,10 @@ from shardflow.formats.plain.checkpoint import PlainCheckpoint
 from shardflow.formats.plain.omitted_head import find_omitted_head
 from shardflow.formats.settings_files import read_settings
 from shardflow.formats.targets import target_format
+from shardflow.formats.universal import discovery as universal
+from shardflow.formats.universal import reader as universal_reader
+from shardflow.formats.universal.checkpoint import UniversalCheckpoint
+from shardflow.formats.universal.writer import lay_out_universal
 from shardflow.formats.weights import lay_out_export
 from shardflow.storage.base import Store
 
@@ -61,10 +65,17 @@ def _given_groups(reading: Reading, storage_options: StorageOptions) -> GivenGro
     return GivenGroups.parse(read_settings(reading.param_groups, "--param-groups", storage_options))
 
 
-def _read_deepspeed(root: Store, files: Any, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
+def _read_options(reading: Reading, storage_options: StorageOptions) -> ReadOptions:
     groups, rules = _given_groups(reading, storage_options), GivenRules.of(reading, storage_options)
-    options = ReadOptions(reading.working_weights, reading.per_rank_state, groups, rules)
-    return read_checkpoint(root, files, options)
+    return ReadOptions(reading.working_weights, reading.per_rank_state, groups, rules)
+
+
+def _read_deepspeed(root: Store, files: Any, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
+    return read_checkpoint(root, files, _read_options(reading, storage_options))
+
+
+def _read_universal(root: Store, files: Any, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
+    return universal_reader.read_checkpoint(root, files, _read_options(reading, storage_options))
 
 
 def _read_plain(format: str, root: Store, files: Any, reading: Reading, options: StorageOptions) -> AnyCheckpoint:
@@ -81,6 +92,7 @@ def _discover_plain(place: Place) -> tuple[Store, Any]:
 
 _READERS = {
     "deepspeed": Reader(lambda place: deepspeed.discover(place.store, place.name), _read_deepspeed),
+    "universal": Reader(lambda place: universal.discover(place.store, place.listing, place.name), _read_universal),
     "dcp": Reader(lambda place: (place.store, dcp.discover(place.store, place.listing)), _read_dcp),
     "safetensors": Reader(_discover_plain, functools.partial(_read_plain, "safetensors")),
     "torch": Reader(_discover_plain, functools.partial(_read_plain, "torch")),
@@ -119,7 +131,9 @@ def lay_out(
 def _reshape(checkpoint: AnyCheckpoint, target: Reshape, reading: Reading, storage_options: StorageOptions) -> Outline:
     if target.format == "dcp":
         return lay_out_dcp(checkpoint, target, reading)
-    if max(target.pp or 1, target.tp or 1, target.ep or 1) > 1 or target.format != "deepspeed":
+    if isinstance(checkpoint, UniversalCheckpoint) and target.format == "deepspeed":
+        checkpoint, target = checkpoint.as_native(target)
+    if max(target.pp or 1, target.tp or 1, target.ep or 1) > 1 and target.format == "deepspeed":
         raise UnsupportedError("Writing this layout is not supported yet. Only --dp can change.")
     config = None
     if target.ds_config:
@@ -127,6 +141,9 @@ def _reshape(checkpoint: AnyCheckpoint, target: Reshape, reading: Reading, stora
     notes: list[str] = []
     if isinstance(checkpoint, PlainCheckpoint):
         checkpoint = as_deepspeed(checkpoint, config, notes, by_name=target.format == "universal")
-    outline = lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
+    if target.format == "universal":
+        outline = lay_out_universal(checkpoint, target, config)
+    else:
+        outline = lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
     outline.notes += notes
     return outline

@@ -1,0 +1,29 @@
+"""What a Universal checkpoint holds beyond a native one."""
+
+from dataclasses import dataclass, replace
+
+from shardflow.checkpoint.topology import Topology
+from shardflow.errors import UnsupportedError
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.options import Reshape
+from shardflow.formats.universal.origin import Origin
+
+
+@dataclass(kw_only=True)
+class UniversalCheckpoint(DeepSpeedCheckpoint):
+    """`topology` is that of the run. All else is as a job at PP 1 and TP 1 would have saved it."""
+
+    origin: Origin
+    format: str = "universal"
+    #: Why the native layout cannot be written from it.
+    native_problem: str | None = None
+
+    def as_native(self, target: Reshape) -> tuple[DeepSpeedCheckpoint, Reshape]:
+        """A source and a target for the native writer. What is not given is as in the run."""
+        if self.native_problem:
+            raise UnsupportedError(self.native_problem)
+        run, layers, starts = self.topology, self.origin.layers, target.stage_starts
+        pp, tp = target.pp or run.pp, target.tp or run.tp
+        if layers and pp == run.pp > 1 and not target.partition_method:
+            starts = starts or tuple(layers.starts)
+        return replace(self, topology=Topology(dp=run.dp)), replace(target, pp=pp, tp=tp, stage_starts=starts)

@@ -1,0 +1,83 @@
+"""Finds a Universal checkpoint's files, from listings alone."""
+
+import contextlib
+import posixpath
+from dataclasses import dataclass
+
+from shardflow.checkpoint.rank_files import parse_rank_file
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, StorageError
+from shardflow.formats.side_files import is_side_file
+from shardflow.storage.base import Entry, Listing, Store, is_inside
+from shardflow.text import decode_text, natural_key
+from shardflow.threads import in_parallel
+
+LATEST, ZERO, OPTIMIZER_STATE = "latest_universal", "zero", "optimizer_state.pt"
+#: Where ds_to_universal keeps fragments while it works.
+_SCRATCH = "tmp"
+
+
+@dataclass
+class Found:
+    tag: str
+    #: By model-parallel rank, then by data-parallel rank.
+    model_files: list[Entry]
+    optimizer_file: Entry
+    #: By parameter, then by stem: `fp32`, `exp_avg`, `step`.
+    parameters: dict[str, dict[str, Entry]]
+    side_files: list[Entry]
+
+
+def discover(store: Store, listing: Listing, tag: str | None) -> tuple[Store, Found]:
+    """`store` is a tag folder, or a root in which `tag` names one."""
+    if tag in listing.folders or (tag and ZERO not in listing.folders):
+        return store, _describe(store, tag or "", listing)
+    if ZERO not in listing.folders:
+        named = decode_text((store.read_whole(LATEST) or b"")[:200]).strip()
+        raise IncompleteCheckpointError(
+            f"{store.url(LATEST)} names {named!r}, which is no Universal checkpoint in {store.url()}.\n"
+            "Check that the conversion or copy finished, or pick a folder with --tag."
+        )
+    root, name = store.parent(), posixpath.basename(store.root)
+    if tag not in (None, name):
+        raise CheckpointError(f"{store.url()} is the tag folder {name!r}, but --tag asks for {tag!r}.")
+    if root is None:
+        return store, _describe(store, "", Listing())
+    around = Listing()
+    with contextlib.suppress(StorageError):  # Access may be granted for the tag folder alone.
+        around = root.list_folder()
+    # ds_to_universal leaves its pointer in any folder above, so that alone does not make the files there ours.
+    return root, _describe(root, name, around if {"config.json", "trainer_state.json"} & around.files.keys() else None)
+
+
+def _describe(root: Store, tag: str, around: Listing | None) -> Found:
+    if tag and not is_inside(tag):
+        raise CheckpointError(f"The tag {tag!r} is not the name of a folder in {root.url()}.")
+    listing, zero = root.list_folder(tag), posixpath.join(tag, ZERO)
+    top = root.list_folder(zero)
+    ranks = {name: file for name in listing.files if (file := parse_rank_file(name)) and file.kind == "model"}
+    if OPTIMIZER_STATE not in top.files or not ranks:
+        absent = f"{ZERO}/{OPTIMIZER_STATE}" if ranks else "model files (*_model_states.pt)"
+        raise IncompleteCheckpointError(
+            f"{root.url(tag)} lacks its {absent}.\nCheck that the conversion or copy finished."
+        )
+    # shardflow writes its model file under the names of all stages. Only the plain one holds the frozen weights.
+    names = [name for name, file in ranks.items() if file.dp_rank is None] or list(ranks)
+    names.sort(key=lambda name: (ranks[name].mp_rank, ranks[name].dp_rank))
+
+    parameters: dict[str, dict[str, Entry]] = {}
+    for files in in_parallel(root.walk, [f"{zero}/{folder}" for folder in top.folders]):
+        for file in files:
+            if file.name.endswith(".pt") and not file.name.startswith("."):
+                name = posixpath.dirname(file.path).removeprefix(f"{zero}/")
+                parameters.setdefault(name, {})[file.name.removesuffix(".pt")] = file
+
+    inside = [file for name, file in listing.files.items() if not parse_rank_file(name)]
+    for folder in set(listing.folders) - {ZERO, _SCRATCH}:
+        inside += [] if folder.startswith(".") else root.walk(posixpath.join(tag, folder))
+    side_files = [
+        file
+        for files in (around.files.values() if around else (), inside)
+        for file in sorted(files, key=lambda file: natural_key(file.path))
+        if is_side_file(file.path.removeprefix(f"{tag}/")) and is_inside(file.path)
+    ]
+    return Found(tag, [listing.files[name] for name in names], top.files[OPTIMIZER_STATE], parameters, side_files)
