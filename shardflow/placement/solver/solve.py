@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
+from shardflow.placement.solver.annealing import anneal
 from shardflow.placement.solver.blocks import arranged, search_blocks
 from shardflow.placement.solver.problem import TOLERANCE, Indices, Problem
 from shardflow.placement.solver.search import search
@@ -68,8 +69,12 @@ def solve(problem: Problem, hosts: Indices, freedom: Freedom, seed: int) -> Solu
 
 def _candidates(problem: Problem, hosts: Indices, freedom: Freedom, random: np.random.Generator) -> list[Indices]:
     found = [np.arange(problem.ranks), *search_blocks(problem, hosts, random)]
+    if freedom < Freedom.ANY:
+        found.append(anneal(problem, problem.best(found), hosts, True, int(random.integers(2**32))))
     if freedom >= Freedom.BLOCKS:
         found += [arranged(problem, placement, hosts, random) for placement in found]
+    if freedom == Freedom.BLOCKS:
+        found.append(anneal(problem, problem.best(found), hosts, False, int(random.integers(2**32))))
     if freedom == Freedom.ANY:
         found += [descend(problem, problem.best(found)), search(problem, random)]
     return sorted(found, key=lambda placement: int(freedom_needed(placement[None], hosts)[0]))

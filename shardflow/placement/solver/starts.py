@@ -41,8 +41,7 @@ def relaxed(problem: Problem, devices: Indices, random: np.random.Generator) -> 
     while not np.allclose(start.sum(axis=0), 1, atol=1e-7, rtol=0):
         start /= start.sum(axis=0)
         start /= start.sum(axis=1, keepdims=True)
-    options = {"P0": (start + 1 / len(devices)) / 2}
     found = optimize.quadratic_assignment(
-        traffic / (traffic.max() or 1), slowness / (slowness.max() or 1), "faq", options
+        traffic / (traffic.max() or 1), slowness / (slowness.max() or 1), "faq", {"P0": (start + 1 / len(devices)) / 2}
     )
-    return devices[found.col_ind[: problem.ranks]]
+    return np.array(devices[found.col_ind[: problem.ranks]])

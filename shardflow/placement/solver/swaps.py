@@ -19,7 +19,7 @@ class Swaps:
         self.occupant[placement] = np.arange(problem.ranks)
         self._inward = np.ascontiguousarray(problem.slowness.T)
         traffic = sparse.csr_array(problem.traffic) if _is_sparse(problem) else problem.traffic
-        self.costs: Floats = traffic @ self._inward[placement] + traffic.T @ problem.slowness[placement]
+        self.costs: Floats = np.asarray(traffic @ self._inward[placement] + traffic.T @ problem.slowness[placement])
         if problem.own is not None:
             self.costs += problem.own
         self.noise = problem.cost(placement) * TOLERANCE
