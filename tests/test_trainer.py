@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import fsspec
@@ -177,3 +178,16 @@ def test_the_command_prints_json_and_exits_2_on_bad_settings(cli, tmp_path):
     assert result["text"] == (DATA / "MultiTrainer" / "desc.prototxt").read_text()
     (tmp_path / "bad.json").write_text(json.dumps(MINIMAL | {"thread_num": 0}))
     assert "thread_num" in cli("trainer", tmp_path / "bad.json", tmp_path / "bad", status=2).stderr
+
+
+@pytest.mark.slow
+def test_real_paddle_trains_from_a_descriptor(tmp_path):
+    python = Path(__file__).parents[1] / ".tools" / "paddle" / "bin" / "python"
+    assert python.exists(), "`make test-slow` installs Paddle."
+    fetch = {"fetch_var_names": ["w"], "fetch_var_str_format": ["the weights"], "print_period": 50}
+    write_trainer(MINIMAL | {"thread_num": 2, "fetch_config": fetch}, tmp_path)
+    command = [python, Path(__file__).parent / "oracle" / "run_paddle_trainer.py", tmp_path / "trainer_desc.bin"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx([3, -2], abs=1e-3)
+    assert "the weights" in done.stdout

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardflow.checkpoint.dtypes import itemsize
+from shardflow.checkpoint.experts import parse_expert
 from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.topology import Topology
 from shardflow.formats.deepspeed import batch
@@ -18,7 +19,6 @@ from shardflow.transfer.stages import Validated
 
 SEQUENCE_LENGTH = 2048
 _LAYER = re.compile(r"(?:[^.]+\.)*?[0-9]+\.")
-_EXPERT = ".deepspeed_experts."
 _DATA_PARALLEL = {
     0: "all-reduces the gradients once a step",
     1: "reduce-scatters the gradients and all-gathers the weights once a step",
@@ -61,15 +61,15 @@ def model_of(validated: Validated) -> Model:
     # Nearly every matrix of a transformer has the hidden size on one side.
     sides = Counter(side for tensor in matrices for side in set(tensor.shape))
     layers = Counter(match[0] for tensor in matrices if (match := _LAYER.match(tensor.name)))
-    dense = [tensor for tensor in tensors if _EXPERT not in tensor.name]
+    dense = [tensor for tensor in tensors if not parse_expert(tensor.name)]
     length = recorded(checkpoint, validated.discovered.root).args.get("seq_length")
     return Model(
         trained=sum(tensor.numel for tensor in dense if tensor.role is not Role.FROZEN),
         frozen=sum(tensor.numel for tensor in dense if tensor.role is Role.FROZEN),
-        experts=sum(tensor.numel for tensor in tensors if _EXPERT in tensor.name),
+        experts=sum(tensor.numel for tensor in tensors if parse_expert(tensor.name)),
         hidden=max(sorted(sides), key=sides.__getitem__, default=1),
         layers=sum(count > 2 for count in layers.values()) or max(len(layers), 1),
-        expert_layers=len({tensor.name.partition(_EXPERT)[0] for tensor in tensors if _EXPERT in tensor.name}),
+        expert_layers=len({expert.layer for tensor in tensors if (expert := parse_expert(tensor.name))}),
         precision=checkpoint.precision,
         sequence_length=length if type(length) is int and length > 0 else None,
     )
@@ -84,7 +84,9 @@ def training_of(validated: Validated) -> Training:
     if config:
         micro = config.count(batch.MICRO)
         steps = config.count(batch.STEPS) or (size and micro and size // (micro * checkpoint.topology.dp)) or 1
-    return Training(checkpoint.topology, checkpoint.stage, size, steps)
+    return Training(
+        checkpoint.topology, checkpoint.stage, size, steps, checkpoint.experts.ep, checkpoint.experts.data_first
+    )
 
 
 def estimated_traffic(model: Model, training: Training, sequence_length: int | None, volumes: str) -> Traffic:
