@@ -59,9 +59,11 @@ def start(commands, log):
 @pytest.mark.parametrize(
     ("launcher", "hosts"),
     [
-        pytest.param("deepspeed", [{"name": "a", "address": "127.0.0.1", "gpus": 4, "busy": 1}], id="deepspeed-1-host"),
+        pytest.param("rank", THREE_GPUS, id="rank-2-hosts"),
+        pytest.param(
+            "deepspeed", [THREE_GPUS[0] | {"gpus": 4, "busy": 1}], marks=pytest.mark.slow, id="deepspeed-1-host"
+        ),
         pytest.param("deepspeed", THREE_GPUS, marks=pytest.mark.slow, id="deepspeed-2-hosts"),
-        pytest.param("rank", THREE_GPUS, marks=pytest.mark.slow, id="rank-2-hosts"),
     ],
 )
 def test_a_job_saved_at_dp_4_resumes_at_dp_3_from_the_output_alone(launcher, hosts, tmp_path):
