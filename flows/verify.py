@@ -22,6 +22,7 @@ def verify(
     per_rank_state: tuple[str, ...] = (),
     rules: str | Path | None = None,
     tp_replicas: str | None = None,
+    vocab_size: int | None = None,
     source_model_prefix: str | None = None,
     source_optimizer_prefix: str | None = None,
     tie: tuple[str, ...] = (),

@@ -44,7 +44,7 @@ FILES = {
         lambda path: with_header(
             path, json.dumps({"a": {"dtype": "F32", "shape": [2**62] * 100_000, "data_offsets": [0, 0]}}).encode()
         ),
-        "a has",
+        "impossible shape",
     ),
 }
 SLOW = {

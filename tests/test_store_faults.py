@@ -153,7 +153,7 @@ def test_expired_credentials_are_read_again(s3, other, second_service, tmp_path,
 def test_refused_credentials_are_not_tried_again(s3, s3_endpoint):
     with (
         proxy(s3_endpoint, lambda request: (403, "AccessDenied")) as (endpoint, log),
-        pytest.raises(shardflow.StorageError, match="AccessDenied.*Check the credentials"),
+        pytest.raises(shardflow.StorageError, match=r"AccessDenied.*Check the credentials"),
     ):
         shardflow.validate(f"s3://{s3.bucket}/run", source_options={"endpoint_url": endpoint})
     assert len(log) == 1

@@ -1,35 +1,78 @@
-"""Casts between floating-point types, rounded as torch rounds them."""
+"""Casts between floating-point types, rounded as torch rounds them. Arrays hold raw bits.
 
+bfloat16 is the upper half of a float32, and is worked out here: torch and ml_dtypes each take seconds to import.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-_TYPES = {"float64": np.float64, "float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 #: The bits of infinity, without the sign.
-_INFINITY = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
+_INFINITY = {"float64": 0x7FF << 52, "float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
+#: So few that the passes over them stay in the processor's cache.
+_ELEMENTS_AT_ONCE = 1 << 16
 
 
 def values_of(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """Raw bits as numbers of a castable type, in the same memory."""
-    values: NDArray[Any] = bits.view(_TYPES[dtype])
+    """The exact numbers, in a type that numpy has."""
+    values: NDArray[Any]
+    if dtype == "bfloat16":
+        values = np.left_shift(bits.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    elif dtype.startswith("float8"):
+        import ml_dtypes
+
+        values = bits.view(getattr(ml_dtypes, dtype)).astype(np.float32)
+    else:
+        values = bits.view(dtype)
     return values
 
 
+def all_finite(bits: NDArray[Any], dtype: str) -> bool:
+    """For a castable type. Two maxima cost far less than a mask."""
+    if not bits.size:
+        return True
+    sign = 1 << (8 * bits.itemsize - 1)
+    return bool(bits.view(f"i{bits.itemsize}").max() < _INFINITY[dtype] and bits.max() < sign + _INFINITY[dtype])
+
+
 def cast_into(source: NDArray[Any], source_dtype: str, target: NDArray[Any], target_dtype: str) -> float | None:
-    """Both arrays hold raw bits. Returns a finite value that became infinite, if there is one."""
-    values = source.view(_TYPES[source_dtype])
-    with np.errstate(over="ignore", invalid="ignore"):
-        # torch goes through float32, which for float64 rounds twice.
-        target.view(_TYPES[target_dtype])[...] = values.astype(np.float32, copy=False)
-    if not target.size:
-        return None
-    infinity, sign = _INFINITY[target_dtype], 1 << (8 * target.itemsize - 1)
-    signed = target.view(f"i{target.itemsize}")
-    # Two maxima cost far less than a mask, and almost always settle it.
-    if signed.max() < infinity and target.max() < sign + infinity:
-        return None
-    suspects = values[target & (sign - 1) == infinity].astype(np.float64)
-    finite = suspects[np.isfinite(suspects)]
-    return float(finite[0]) if finite.size else None
+    """Returns a finite value that became infinite, if there is one."""
+    overflowed = None
+    for old, new in _blocks(source, target):
+        values = values_of(old, source_dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            # torch goes through float32, which for float64 rounds twice.
+            single = values if target_dtype == "float64" else values.astype(np.float32, copy=False)
+            if target_dtype == "bfloat16":
+                _round_to_upper_half(single, new)
+            else:
+                new.view(target_dtype)[...] = single
+            if overflowed is None and not all_finite(new, target_dtype):
+                lost = values[np.isfinite(values) & np.isinf(values_of(new, target_dtype))]
+                overflowed = float(lost[0]) if lost.size else None
+    return overflowed
+
+
+def _blocks(source: NDArray[Any], target: NDArray[Any]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    if source.size <= _ELEMENTS_AT_ONCE:
+        yield np.atleast_1d(source), np.atleast_1d(target)
+    elif (rows := _ELEMENTS_AT_ONCE // (source.size // len(source))) > 0:
+        yield from ((source[at : at + rows], target[at : at + rows]) for at in range(0, len(source), rows))
+    else:
+        for old, new in zip(source, target, strict=True):
+            yield from _blocks(old, new)
+
+
+def _round_to_upper_half(values: NDArray[Any], target: NDArray[Any]) -> None:
+    """To the nearest, and to the even one of two. A NaN becomes the quiet one of its sign."""
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    np.right_shift(rounded, 16, out=target, casting="unsafe")
+    if bits.size and np.isnan(values.max()):
+        nans = np.isnan(values)
+        target[nans] = bits[nans] >> 16 & 0x8000 | 0x7FC0

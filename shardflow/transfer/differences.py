@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from shardflow.checkpoint.casting import cast_into
+from shardflow.checkpoint.casting import cast_into, values_of
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.transfer.reads import Buffer
 
@@ -24,18 +23,14 @@ class Mismatch(NamedTuple):
     largest: float
 
 
-def numbers(data: Buffer, dtype: str) -> NDArray[Any]:
-    return data.view(getattr(ml_dtypes, dtype, None) or np.dtype(dtype))
-
-
-def _bits(data: Buffer, dtype: str) -> NDArray[Any]:
+def bits_of(data: Buffer, dtype: str) -> NDArray[Any]:
     size = itemsize(dtype)
     return data.view(f"u{size}" if size <= 8 else f"V{size}")
 
 
 def compare(start: int, original: Buffer, original_dtype: str, copy: Buffer, dtype: str) -> Mismatch | None:
     """Bit for bit, after `original` is cast to `dtype`. A cast may give any NaN for a NaN."""
-    wanted, found = _bits(original, original_dtype), _bits(copy, dtype)
+    wanted, found = bits_of(original, original_dtype), bits_of(copy, dtype)
     if original_dtype != dtype:
         wanted, source = np.empty_like(found), wanted
         cast_into(source, original_dtype, wanted, dtype)
@@ -43,7 +38,7 @@ def compare(start: int, original: Buffer, original_dtype: str, copy: Buffer, dty
     if not places.size:
         return None
     with np.errstate(all="ignore"):
-        left, right = (numbers(bits[places].view(np.uint8), dtype) for bits in (wanted, found))
+        left, right = (values_of(bits[places].view(np.uint8), dtype) for bits in (wanted, found))
         wide = np.complex128 if dtype.startswith("complex") else np.float64
         if original_dtype != dtype:
             kept = ~(np.isnan(left.astype(wide)) & np.isnan(right.astype(wide)))

@@ -140,14 +140,14 @@ def _compute(sources: Sources, move: Move, store: Store, buffer: Buffer, scratch
     dtype, size, spans = move.tensor.dtype, itemsize(move.tensor.dtype), []
     terms = [msgspec.structs.replace(move.tensor, shape=move.computed.shape, pieces=t) for t in move.computed.terms]
     data, first = scratch[: move.size], move.offset // size
-    results = values_of(data, dtype)
+    results = data.view(f"u{size}")
     for at in range(0, len(results), _COMPUTED_AT_ONCE):
         total = np.full(min(_COMPUTED_AT_ONCE, len(results) - at), -0.0)  # Adding to +0 would lose a zero's sign.
         for term in terms:
             bits, read = read_elements(sources, term, first + at, first + at + len(total), store)
             total += values_of(bits, dtype).astype(np.float64)
             spans += read
-        results[at : at + len(total)] = total / move.computed.divisor
+        cast_into((total / move.computed.divisor).view(np.uint64), "float64", results[at : at + len(total)], dtype)
     _place(move, data, buffer)
     return spans
 

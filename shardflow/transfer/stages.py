@@ -5,6 +5,7 @@ import time
 
 from shardflow.errors import DestinationError
 from shardflow.formats import registry
+from shardflow.formats.options import Export
 from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
 from shardflow.threads import in_parallel
@@ -14,6 +15,7 @@ from shardflow.transfer.job import Job, Source
 from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.plan import batches, make_plan, window_bytes
 from shardflow.transfer.reads import plan_reads
+from shardflow.transfer.replicas import check_replicas
 from shardflow.transfer.result import Result, ResultFile
 from shardflow.transfer.run import Run
 from shardflow.transfer.tickets import Ticket, worker_for
@@ -62,6 +64,7 @@ def partition(job: Job, validated: Validated) -> Partitioned:
         for warning in check_consistency(checkpoint, discovered.root):
             outline.warnings.append(warning)
             logger.warning(warning)
+        check_replicas(checkpoint, discovered.root, not isinstance(job.target, Export) or job.target.with_optimizer)
 
     return Partitioned(job, discovered.root, checkpoint.tag, destination, outline, plan, discovered.started, examine)
 

@@ -20,6 +20,7 @@ def verify(
     per_rank_state: Sequence[str] = (),
     rules: Location | None = None,
     tp_replicas: str | None = None,
+    vocab_size: int | None = None,
     source_model_prefix: str | None = None,
     source_optimizer_prefix: str | None = None,
     tie: Sequence[str] = (),

@@ -41,7 +41,8 @@ def _children(value: Any) -> Iterator[Any]:
         return itertools.chain(parts, value.args, value.elements, *value.items)
     if isinstance(value, dict):
         return itertools.chain(value, value.values(), getattr(value, "__dict__", {}).values())
-    return iter(value)
+    elements: Iterator[Any] = iter(value)
+    return elements
 
 
 def check_structure(value: Any, max_size: int) -> None:

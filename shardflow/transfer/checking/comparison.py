@@ -23,6 +23,7 @@ from shardflow.transfer.job import Check, Source
 from shardflow.transfer.manifest import Manifest, read_manifest
 from shardflow.transfer.progress import Progress
 from shardflow.transfer.reads import Buffer
+from shardflow.transfer.replicas import differing_replicas
 from shardflow.transfer.scanning import Row, Side, bytes_in, scan
 
 #: A preset's or a family's name. A manifest's other values of these options are files that the user has to name.
@@ -69,7 +70,9 @@ def _verify_tensors(check: Check, other: Source) -> Verification:
     sides = [Side(checkpoint.sources, side.root) for checkpoint, side in zip(opened, found, strict=True)]
     rows = [Row(pair.tensors, pair.count) for pair in pairing.pairs]
     unequal = _compare(pairing.pairs, rows, sides, check)
-    for read in sides:
+    for checkpoint, read in zip(opened, sides, strict=True):
+        replicas = differing_replicas(checkpoint, read.store, optimizer=any(p.tensors[0].state for p in pairing.pairs))
+        unequal += [Difference(line.partition(" ")[0], f"In {checkpoint.url}, {line}") for line in replicas]
         unequal += [
             Difference(record, mismatch_in(record))
             for record in compare_records(read.sources, read.spans, read.store)[1]

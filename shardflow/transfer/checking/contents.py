@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardflow.checkpoint.casting import all_finite, values_of
+from shardflow.checkpoint.dtypes import CASTABLE
 from shardflow.checkpoint.model import Checkpoint, Role, SourceFile, Sources, Tensor
+from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.storage.base import Store
 from shardflow.text import counted, some
 from shardflow.transfer import differences
@@ -16,6 +19,7 @@ from shardflow.transfer.checksums import Span, compare_records, mismatch_in
 from shardflow.transfer.digests import read_spans, unread
 from shardflow.transfer.progress import Progress
 from shardflow.transfer.reads import Buffer
+from shardflow.transfer.replicas import differing_replicas
 from shardflow.transfer.scanning import Row, Side, bytes_in, scan
 
 
@@ -40,7 +44,9 @@ class _Seen(NamedTuple):
 def _odd_values(start: int, data: Buffer, dtype: str) -> _Odd | None:
     if "float" not in dtype and "complex" not in dtype:
         return None
-    values = differences.numbers(data, dtype)
+    if dtype in CASTABLE and all_finite(differences.bits_of(data, dtype), dtype):
+        return None
+    values = values_of(data, dtype)
     with np.errstate(all="ignore"):
         finite = np.isfinite(values)
         if finite.all():
@@ -55,7 +61,11 @@ def check_values(
     """Looks for NaN and Inf, and compares masters with working weights. Returns the CRCs of what it read."""
     pairs = [Row(pair, pair[0].numel) for pair in masters_and_weights(checkpoint)]
     paired = {tensor for row in pairs for tensor in row.tensors}
-    singles = [Row((tensor,), tensor.numel) for tensor in checkpoint.tensors.values() if tensor not in paired]
+    # Tensors that lack a rule are in the model only as each tensor-parallel rank's own.
+    shards = checkpoint.shards if isinstance(checkpoint, DeepSpeedCheckpoint) else {}
+    unjoined = [tensor for key, held in shards.items() if key not in checkpoint.tensors for tensor in held]
+    singles = [Row((t,), t.numel) for t in (*checkpoint.tensors.values(), *unjoined) if t not in paired]
+    remarks.findings += differing_replicas(checkpoint, store)
     side = Side(checkpoint.sources, store)
     for rows in filter(bytes_in, (pairs, singles)):
 
