@@ -7,7 +7,7 @@ import msgspec
 from shardflow.profiling import stages
 from shardflow.profiling.job import ProfileJob
 from shardflow.profiling.result import ProfileResult
-from shardflow.profiling.workers import Children, Outcome, Unit, running
+from shardflow.profiling.workers import Outcome, Unit, analyse_unit
 from shardflow.tasks.base import shardflow_task
 from shardflow.tasks.blocks import with_blocks_read
 
@@ -19,8 +19,7 @@ def discover_traces(job: ProfileJob) -> stages.Discovered:
 
 @shardflow_task("analyse {unit}")
 def analyse_traces(unit: Unit) -> list[Outcome]:
-    """A worker on another machine has none of the flow's children, and starts its own."""
-    return (running.get() or Children()).run(msgspec.structs.replace(unit, options=with_blocks_read(unit.options)))
+    return analyse_unit(msgspec.structs.replace(unit, options=with_blocks_read(unit.options)))
 
 
 @shardflow_task()

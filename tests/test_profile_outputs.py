@@ -157,6 +157,24 @@ def test_the_flow_runs_the_stages_as_tasks_and_leaves_an_artifact(prefect_api, c
     assert "| 2 | 5 | 98.2 ms |" in artifact["data"]
 
 
+@pytest.mark.slow
+def test_the_flow_reads_traces_on_dask_and_fails_with_its_report(prefect_api, in_children, tmp_path):
+    from prefect import settings
+    from prefect_dask import DaskTaskRunner
+
+    from shardflow.flows.profile import profile
+
+    traces = shutil.copytree(GLOO, tmp_path / "traces")
+    (traces / "rank-1.json.gz").write_bytes(b"")
+    cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        settings.temporary_settings({settings.PREFECT_API_URL: prefect_api}),
+        pytest.raises(CheckpointError, match=r"rank-1\.json\.gz is empty") as raised,
+    ):
+        profile.with_options(task_runner=DaskTaskRunner(cluster_kwargs=cluster))(traces, tmp_path / "report")
+    assert [one.rank for one in raised.value.report.stragglers] == [2]
+
+
 def test_the_flow_takes_the_functions_parameters():
     from shardflow.flows.profile import profile
 

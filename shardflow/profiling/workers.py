@@ -152,19 +152,24 @@ class Children:
 
 
 #: Those of the run that this thread works for.
-running: ContextVar[Children | None] = ContextVar("running", default=None)
+_current: ContextVar[Children | None] = ContextVar("running", default=None)
 
 
 @contextlib.contextmanager
 def children_for(units: Sequence[Unit]) -> Iterator[Children]:
     """No child outlives the block."""
     children = Children(file for unit in units for file in unit.files)
-    token = running.set(children)
+    token = _current.set(children)
     try:
         yield children
     finally:
-        running.reset(token)
+        _current.reset(token)
         children.stop()
+
+
+def analyse_unit(unit: Unit) -> list[Outcome]:
+    """For a task. A worker on another machine has none of its flow's children, and starts its own."""
+    return (_current.get() or Children()).run(unit)
 
 
 def analyse_all(units: Sequence[Unit], workers: int) -> list[Outcome]:

@@ -14,6 +14,7 @@ from shardflow.profiling.trace import Trace, Unreadable
 from shardflow.text import MIB
 
 _BATCH_EVENTS = 10_000
+_LONGEST_NUMBER = 10
 _THREADS_FIELD, _THREAD_ID_FIELD, _NODES_FIELD = 3, 1, 2
 _CATEGORIES = {0: "Operator", 2: "ProfileStep", 3: "CudaRuntime", 4: "Kernel", 5: "Memcpy", 6: "Memset"}
 _CATEGORIES |= {12: "Communication"}
@@ -73,13 +74,17 @@ class _Wire:
         return self._data[self._at - size : self._at]
 
     def number(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            (byte,) = self.take(1)
-            value |= (byte & 0x7F) << shift
+        if len(self._data) - self._at < _LONGEST_NUMBER:
+            self.has(_LONGEST_NUMBER)
+        value = size = 0
+        for byte in self._data[self._at : self._at + _LONGEST_NUMBER]:
+            value |= (byte & 0x7F) << 7 * size
+            size += 1
             if byte < 0x80:
+                self._at += size
+                self.position += size
                 return value
-        raise message.DecodeError
+        raise message.DecodeError if size == _LONGEST_NUMBER else EOFError
 
     def field(self) -> tuple[int, int, bool]:
         """A field's number, its value or else its length, and whether that is a length."""
@@ -107,19 +112,23 @@ def _nodes(wire: _Wire) -> Iterator[tuple[int, bytes]]:
 
 def read_paddle_protobuf(chunks: Iterator[bytes], patterns: Patterns, damage: Damage) -> Trace:
     collector, parse = Collector(patterns), _node_class().FromString
+    trace = collector.trace
     events: list[Event] = []
     link = 0
 
     def add(category: str, name: bytes, event: Any, thread: int, link: int = -1) -> None:
-        start, end = (event.start, event.end) if max(event.start, event.end) < FOREVER else (0, -1)
+        start, end = event.start, event.end
+        if start >= FOREVER or end >= FOREVER:
+            start, end = 0, -1
         events.append(Event(category, name.decode(errors="replace"), start, end, thread, link))
 
     try:
         for thread, data in _nodes(_Wire(chunks)):
             node = parse(data)
             if node.parent >= 0:  # Each thread has a root that stands for no event.
-                add(_CATEGORIES.get(node.event.type, "Other"), node.event.name, node.event, thread)
-                collector.trace.process = str(node.event.process)
+                host = node.event
+                add(_CATEGORIES.get(host.type, "Other"), host.name, host, thread)
+                trace.process = trace.process or str(host.process)
             for runtime in node.runtimes:
                 link += 1
                 add("CudaRuntime", b"", runtime.event, thread, link)
@@ -133,4 +142,4 @@ def read_paddle_protobuf(chunks: Iterator[bytes], patterns: Patterns, damage: Da
     except message.DecodeError:
         damage.corrupt = True
     collector.add(events)
-    return collector.trace
+    return trace
