@@ -1,27 +1,37 @@
 # Each target does its own set-up, in .venv and .tools. It needs Python 3.11 or newer.
 PYTHON ?= python3
 BENCH_DIR ?= .tools/bench
+FUZZ_ROUNDS ?= 3000
+FUZZ_SEED ?= 1
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core. Some packages hold files for other Pythons, so errors are expected.
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib shardflow flows tasks >/dev/null 2>&1 || true
 MINIO := .tools/minio/bin/minio
 # DeepSpeed looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-install lint bench s3-server clean
+.PHONY: demo setup test test-slow test-install fuzz lint bench s3-server azurite clean
 
 demo: .venv/.package
 	$(BIN)/shardflow demo shardflow-demo
 
-test: .venv/.oracle s3-server
+setup: .venv/.oracle s3-server azurite
+
+test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Every real checkpoint resumed in DeepSpeed at six sizes and stages, and files over 4 GiB. It needs a C++ compiler.
-test-slow: .venv/.oracle s3-server .tools/paddle/.installed
+test-slow: setup .tools/paddle/.installed
 	$(BIN)/python -m pytest -m slow
 
 test-install: .venv/.package
 	bash tests/install.sh
+
+fuzz: .venv/.dev
+	FUZZ_ROUNDS=$(FUZZ_ROUNDS) FUZZ_SEED=$(FUZZ_SEED) $(BIN)/python -m pytest --numprocesses 2 tests/test_fuzz.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -37,6 +47,7 @@ bench: .venv/.oracle s3-server
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Run make with PYTHON set to Python 3.11 or newer.")'
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	@$(COMPILE)
 	@touch $@
 
 .venv/.dev: .venv/.package
@@ -46,6 +57,7 @@ bench: .venv/.oracle s3-server
 .venv/.oracle: .venv/.dev
 	$(INSTALL) setuptools wheel ninja
 	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
+	@$(COMPILE)
 	@touch $@
 
 .tools/paddle/.installed:
@@ -62,6 +74,12 @@ s3-server: .venv/.dev
 	if [ ! -x $(MINIO) ] && ! command -v minio >/dev/null; then \
 	  echo "MinIO could not be installed (it needs micromamba, mamba or conda), so the S3 tests will use moto."; \
 	  $(INSTALL) 'moto[server]'; \
+	fi
+
+azurite:
+	@if ! command -v npm >/dev/null; then echo "Azurite needs npm, so the Azure tests will be skipped."; \
+	elif [ ! -x .tools/azurite/node_modules/.bin/azurite-blob ]; then \
+	  npm install --silent --no-audit --no-fund --prefix .tools/azurite azurite@3.37.0; \
 	fi
 
 clean:

@@ -9,6 +9,7 @@ unset PREFECT_API_URL PYTHONPATH
 export PREFECT_HOME="$work/prefect" DO_NOT_TRACK=1 PREFECT_SERVER_ANALYTICS_ENABLED=false
 
 "$checkout/.venv/bin/python" -m venv env
+"$checkout/.venv/bin/python" "$checkout/tests/link_dependencies.py" env/lib/python*/site-packages
 git clone --quiet "$checkout" clone
 env/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./clone
 rm -rf clone
@@ -18,18 +19,22 @@ for package in wheels/shardflow-*.whl "git+file://${checkout// /%20}"; do
   env/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$package"
   env/bin/shardflow demo
   env/bin/shardflow reshape "$checkout/tests/data/checkpoints/z3_bf16_dp4_subgroups/checkpoint" out --dp 3
+  env/bin/shardflow profile "$checkout/tests/data/traces/gloo-ddp-4rank-straggler" report >/dev/null
   env/bin/python - <<'PYTHON'
 import importlib.resources
 import importlib.util
 
 import shardflow
 
+for name in shardflow.__all__:
+    getattr(shardflow, name)
 assert "site-packages" in shardflow.__file__, shardflow.__file__
 assert shardflow.inspect("out").topology.dp == 3
-assert (importlib.resources.files("shardflow") / "configs" / "param_groups.json").is_file()
+for path in ("configs/param_groups.json", "configs/rules/megatron.yaml", "configs/hf/llama.yaml"):
+    assert (importlib.resources.files("shardflow") / path).is_file(), path
 for name in ("flows", "tasks", "configs", "deepspeed"):
     assert importlib.util.find_spec(name) is None, f"{name} is installed as a top-level name"
 PYTHON
   env/bin/pip uninstall --quiet --yes shardflow
-  rm -r out
+  rm -r out report
 done
