@@ -130,9 +130,11 @@ def pipeline(stages, replicas, slow=None):
     return program
 
 
+@pytest.mark.parametrize("has_groups", [True, False])
 @pytest.mark.parametrize(("stages", "replicas"), [(3, 1), (4, 2), (3, 4)])
-def test_a_pipelines_bubbles_make_no_stage_guilty(tmp_path, stages, replicas):
-    assert named(report_on(simulate(tmp_path, stages * replicas, pipeline(stages, replicas)))) == []
+def test_a_pipelines_bubbles_make_no_stage_guilty(tmp_path, stages, replicas, has_groups):
+    traces = simulate(tmp_path, stages * replicas, pipeline(stages, replicas), recorded=has_groups)
+    assert named(report_on(traces)) == []
 
 
 @pytest.mark.parametrize(("stages", "replicas", "slow"), [(4, 2, 3), (4, 2, 6), (3, 4, 1), (3, 4, 6), (3, 4, 11)])
