@@ -234,6 +234,21 @@ def test_16_bit_masters_are_widened_and_64_bit_ones_refused(tmp_path):
         to_deepspeed(in_type(torch.float64), tmp_path)
 
 
+def test_a_tie_is_seen_under_an_optimizer_with_no_state(tmp_path):
+    state = dcp.training_state(optimizer=torch.optim.SGD)
+    _, model = to_deepspeed(dcp.save(state, tmp_path / "source"), tmp_path)
+    assert model["shared_params"] == {"3.weight": "0.weight"}
+    assert_same_bits(model["module"], state["model"])
+
+
+def test_experts_go_to_dcp_but_are_not_written_back_as_a_dense_model(tmp_path):
+    case = "moe_z1_bf16_ep2_dp4"
+    shardflow.reshape(cases.root_of(case), tmp_path / "dcp", format="dcp")
+    assert_same_bits(read_dcp(tmp_path / "dcp")["exp_avg"], cases.expected(case, "exp_avg"))
+    with pytest.raises(shardflow.CheckpointError, match="MoE layer"):
+        to_deepspeed(tmp_path / "dcp", tmp_path)
+
+
 def test_a_damaged_optimizer_beside_the_weights_stops_only_what_needs_it(tmp_path):
     source, wanted = make_source("torch with an optimizer", tmp_path / "source")
     (source / "optimizer.bin").write_bytes((source / "optimizer.bin").read_bytes()[:900])

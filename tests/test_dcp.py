@@ -166,6 +166,20 @@ def test_prefixes_can_be_set_and_are_found_again(tmp_path):
         shardflow.reshape(source, tmp_path / "bad", model_prefix="a", optimizer_prefix="a.b")
 
 
+def test_the_model_is_found_under_any_key_that_has_the_optimizer_s_names(tmp_path):
+    state = dcp.training_state()
+    source = dcp.save({"policy": state["model"], "adam": state["optimizer"]}, tmp_path / "source")
+    shardflow.reshape(source, tmp_path / "new", model_prefix="model")
+    assert plain(dcp.load(tmp_path / "new")) == plain(state)
+
+
+def test_nested_parts_export_under_their_whole_keys(tmp_path):
+    a, b, c = torch.rand(3, 2)
+    state = {"encoder": {"model": {"w": a.clone()}}, "heads": [{"w": b.clone()}, c.clone()], "step": 3}
+    wanted = {"encoder.model.w": a, "heads.0.w": b, "heads.1": c}
+    assert_same_bits(exported(dcp.save(state, tmp_path / "source"), tmp_path), wanted)
+
+
 def test_replacing_a_result_leaves_no_older_rank_s_file(tmp_path):
     shardflow.reshape(FSDP2, tmp_path / "new", dp=4)
     shardflow.reshape(FSDP2, tmp_path / "new", dp=1, overwrite=True)

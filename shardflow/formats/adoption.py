@@ -4,6 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from shardflow.checkpoint.dtypes import DTYPES
+from shardflow.checkpoint.experts import parse_expert
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
 from shardflow.checkpoint.pieces import Whole
 from shardflow.checkpoint.topology import Topology
@@ -95,6 +96,11 @@ def _require_training_state(source: PlainCheckpoint, by_name: bool) -> None:
         raise UnsupportedError(
             f"{source.url} holds weights and no optimizer, and a DeepSpeed checkpoint needs both.\n"
             "To start a job from these weights, `export` them and load them before deepspeed.initialize."
+        )
+    if experts := [tensor.name for tensor in masters if parse_expert(tensor.name)]:
+        raise UnsupportedError(
+            f"{source.url} holds the experts of DeepSpeed's MoE layer, such as {experts[0]}, but not how its ranks "
+            "share them.\nReshape the DeepSpeed checkpoint that it was made from."
         )
     lacking = []
     if not source.has_order and not by_name:

@@ -37,7 +37,8 @@ def add_model(
         raise CheckpointError(
             f"{checkpoint.url} has optimizer state for {some(trained)}, so they are neither frozen nor buffers."
         )
-    _tie(checkpoint, reading, root, stored, with_state)
+    held = {name for group in checkpoint.groups for name in group.names if name not in roles}
+    _tie(checkpoint, reading, root, stored, with_state or held)  # Plain SGD keeps no state.
     for group in checkpoint.groups:
         group.names = [name for name in group.names if name not in roles and name not in checkpoint.aliases]
     masters = {name for group in checkpoint.groups for name in group.names}

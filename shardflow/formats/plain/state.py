@@ -28,7 +28,7 @@ def sort_state(checkpoint: PlainCheckpoint, reading: Reading, given: GivenGroups
         optimizers = [_existing(checkpoint, reading.source_optimizer_prefix, "--source-optimizer-prefix")]
     rest = {key: leaf for key, leaf in leaves.items() if not key.startswith(tuple(optimizers))}
     if reading.source_model_prefix is None:
-        prefix = _model_prefix(rest)
+        prefix = _model_prefix(rest) or _prefix_of_parameters(leaves, rest, optimizers)
     else:
         prefix = _existing(checkpoint, reading.source_model_prefix, "--source-model-prefix")
     for key, (path, value) in rest.items():
@@ -82,12 +82,25 @@ def _optimizer_prefixes(leaves: Leaves) -> list[str]:
 def _model_prefix(leaves: Leaves) -> str:
     """Only a dict of its own counts: in a transformers state dict, `model.` is part of the names."""
     paths = [leaf.path for leaf in leaves.values() if isinstance(leaf.value, Stored)]
-    for depth in range(1, _MAX_MODEL_DEPTH + 1):
+    parts = {path[0] for path in paths if len(path) > 1 and not _TRAINING_STATE.fullmatch(str(path[0]))}
+    # Beside a decoder, `encoder.model` is a part of the model and not all of it.
+    for depth in range(1, (_MAX_MODEL_DEPTH if len(parts) < 2 else 1) + 1):
         found = {path[:depth] for path in paths if len(path) > depth}
         for key in _MODEL_KEYS:
             if named := [path for path in found if path[-1] == key]:
                 return f"{dotted(named[0])}." if len(named) == 1 else ""
     return ""
+
+
+def _prefix_of_parameters(leaves: Leaves, rest: Leaves, optimizers: list[str]) -> str:
+    """A dict of any name is the model's if it alone has the names that the optimizer lists."""
+    listed = leaves.get(f"{optimizers[0]}param_groups.0.params") if len(optimizers) == 1 else None
+    names = listed.value if listed and isinstance(listed.value, list) else []
+    if not names or not all(isinstance(name, str) for name in names) or names[0] in rest:
+        return ""
+    prefixes = (f"{dotted(path[:-1])}." for path, _ in rest.values() if path[-1] == names[0])
+    found = [prefix for prefix in prefixes if all(prefix + name in rest for name in names)]
+    return found[0] if len(found) == 1 else ""
 
 
 def _is_other_tensor(value: object) -> bool:
