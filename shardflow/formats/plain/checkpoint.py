@@ -94,7 +94,7 @@ def dotted(path: KeyPath) -> str:
 
 def check_tensor(key: str, shape: tuple[int, ...]) -> None:
     if len(shape) > _MAX_AXES or math.prod(max(size, 1) for size in shape) >= 1 << 60:
-        raise CheckpointError(f"the tensor {key!r} has an impossible shape")
+        raise CheckpointError(f"{key} has an impossible shape")
 
 
 def check_name(key: str) -> str:

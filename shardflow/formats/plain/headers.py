@@ -9,10 +9,13 @@ from shardflow.checkpoint.dtypes import DTYPES, itemsize
 from shardflow.checkpoint.pieces import Whole
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.plain.checkpoint import Stored, check_name, check_tensor
+from shardflow.formats.torch_archive.limits import too_large
 from shardflow.storage.base import Entry, Store
 from shardflow.text import KIB, decode_text, format_size
 
 MAX_HEADER_BYTES = 100_000_000
+#: A tensor takes about eight.
+MAX_JSON_VALUES = 4_000_000
 _FIRST_READ_BYTES = 32 * KIB
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {dtype.safetensors: dtype.name for dtype in DTYPES.values() if dtype.safetensors}
@@ -27,6 +30,8 @@ def parse_json(text: str) -> Any:
             merged[check_name(key)] = value
         return merged
 
+    if sum(map(text.count, "{[,")) > MAX_JSON_VALUES:
+        raise too_large("the number of values in its JSON", MAX_JSON_VALUES)
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
