@@ -96,10 +96,7 @@ READERS = {"deepspeed": read_deepspeed, "universal": read_universal, "dcp": read
 
 @pytest.mark.parametrize(("kind", "target", "cell"), table())
 def test_each_cell_of_the_table(kind, target, cell, tmp_path):
-    if kind == "DeepSpeed" and target == "universal":  # Universal's loader restores no frozen weight.
-        source, wanted = cases.root_of("z3_bf16_dp4_subgroups"), of_case("z3_bf16_dp4_subgroups")
-    else:
-        source, wanted = make_source(kind, tmp_path / "source")
+    source, wanted = make_source(kind, tmp_path / "source")
     assert shardflow.inspect(source).format == kind.split()[0].lower()
     options, out = {"format": target}, tmp_path / "out"
     if kind == "safetensors with an optimizer":

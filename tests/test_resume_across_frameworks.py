@@ -95,6 +95,17 @@ def test_deepspeed_resumes_from_fsdp2(job, stage, dp, precision, zero, tmp_path)
     assert (facts["loss_scale"], facts["dynamic"]) == ((128, True) if precision == "fp16" else (1, False))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_resumes_from_fsdp2_through_universal(job, stage, tmp_path):
+    shardflow.reshape(FSDP2 / "checkpoint", tmp_path / "new", format="universal")
+    config = ds_config(tmp_path, stage, checkpoint={"load_universal": True})
+    live, facts = job(tmp_path, dp=2, resume=tmp_path / "new", ds_config=config, extras=True)
+    assert_same_bits(only(live, *STATE), load_file(FSDP2 / "expected.safetensors"))
+    assert facts["adam_steps"] == [3]
+    assert [(group["lr"], group["weight_decay"]) for group in facts["param_groups"]] == [(0.01, 0.1), (0.01, 0.0)]
+
+
 @pytest.mark.parametrize(
     ("saving", "stage"),
     [
