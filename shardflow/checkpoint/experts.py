@@ -51,9 +51,12 @@ class Experts:
     def _held(self, layer: str) -> int:
         return self.counts[layer] // self.sizes[layer]
 
+    def rank_of(self, expert: ExpertName) -> int:
+        return expert.number // self._held(expert.layer)
+
     def is_on(self, name: str, ep_rank: int) -> bool:
         expert = parse_expert(name)
-        return expert is None or expert.number // self._held(expert.layer) == ep_rank % self.sizes[expert.layer]
+        return expert is None or self.rank_of(expert) == ep_rank % self.sizes[expert.layer]
 
     def local_name(self, name: str) -> str:
         expert = parse_expert(name)

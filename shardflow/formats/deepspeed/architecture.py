@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from shardflow.checkpoint.merging import state_of_rank
 from shardflow.checkpoint.values import Record
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -25,7 +26,7 @@ _SETTINGS: dict[str, tuple[type, tuple[str, ...]]] = {
 
 def saved_args(model_state: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
     """`megatron` or `neox`, and its args. Megatron saves a Namespace, and NeoX a dict with some of the same keys."""
-    saved = model_state.get("args")
+    saved = state_of_rank(model_state.get("args"), 0)
     args = saved.state if isinstance(saved, Record) else saved
     if not isinstance(args, dict) or not {"num_layers", "hidden_size"} <= args.keys():
         return None, {}

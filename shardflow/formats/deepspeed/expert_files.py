@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from shardflow.checkpoint.experts import Experts, parse_expert
 from shardflow.checkpoint.model import ParameterGroup, Role
 from shardflow.checkpoint.rank_files import expert_file_name, parse_rank_file
 from shardflow.checkpoint.topology import Topology
-from shardflow.checkpoint.values import same
+from shardflow.checkpoint.values import as_shape, same
 from shardflow.errors import CheckpointError, UnsupportedError
 from shardflow.formats.deepspeed import rank_state
 from shardflow.formats.deepspeed.architecture import saved_args
@@ -63,6 +64,9 @@ def read_experts(
         raise CheckpointError(f"{url}: the optimizer and the files disagree about {odd[0]}*.\n{rank_state.DAMAGED}")
     experts = Experts(counts, {layer: count // local.get(layer, count) for layer, count in counts.items()})
     experts = dataclasses.replace(experts, **_settings(states[0], given))
+    groups = (group for state in states for group in state.get("param_shapes") or () if len(group) > 1)
+    if any(sum(map(math.prod, map(_shape, g.values()))) > experts.max_group and parse_expert(min(g)) for g in groups):
+        experts = dataclasses.replace(experts, max_group=sys.maxsize)  # This job set no limit.
     if tp > 1:
         partitions = _expert_partitions(experts, states, optimizers)
         whole = all(len(ranks) == 1 for ranks in files.values()) or experts.sliced is False
@@ -75,6 +79,10 @@ def read_experts(
         for rank in range(tp):
             modules[key[0] * tp + rank] |= files[key][rank if experts.sliced else min(files[key])]
     return experts, modules
+
+
+def _shape(saved: Any) -> tuple[int, ...]:
+    return as_shape(saved) or ()
 
 
 def _layer_of(ranks: dict[int, dict[str, Any]]) -> str:

@@ -4,9 +4,11 @@ import copy
 import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardflow.checkpoint.dtypes import itemsize
+from shardflow.checkpoint.experts import NO_EXPERTS, Experts, parse_expert
+from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.layout import LayoutBuilder, Region
 from shardflow.checkpoint.merging import state_of_rank
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
@@ -36,15 +38,27 @@ class _Buffer:
     #: Under ZeRO-1 and 2 only.
     flat: geometry.FlatGroup | None = None
     whole_muon: bool = False
+    #: How many ranks it is cut for.
+    partitions: int = 1
+
+
+class Seat(NamedTuple):
+    """Where a model-parallel rank sits, which decides the experts of each of its data-parallel ranks."""
+
+    topology: Topology
+    tp_rank: int = 0
+    experts: Experts = NO_EXPERTS
 
 
 class OptimizerFiles:
-    def __init__(self, source: DeepSpeedCheckpoint, target: Target, builder: LayoutBuilder) -> None:
-        self._source, self._target, self._builder = source, target, builder
+    def __init__(self, source: DeepSpeedCheckpoint, target: Target, builder: LayoutBuilder, seat: Seat) -> None:
+        self._source, self._target, self._builder, self._seat = source, target, builder, seat
         self._states: dict[str, dict[str, Tensor]] = {}
         for tensor in source.with_role(Role.STATE):
             self._states.setdefault(tensor.name, {})[tensor.state] = tensor
-        cut = self._sub_groups if target.stage == 3 else self._flat_group
+        #: For a group of experts, its buffer on each EP rank.
+        self._of_experts: dict[int, list[_Buffer]] = {}
+        cut = self._sub_groups if target.stage == 3 else self._flat_groups
         self._buffers = [buffer for index, group in enumerate(target.groups) for buffer in cut(index, group)]
         self._carried = scaling_state(source, target)
 
@@ -71,9 +85,27 @@ class OptimizerFiles:
                 buffers.append(self._buffer(index, tensors, widths, widths, sum(widths)))
         return buffers
 
-    def _flat_group(self, index: int, group: ParameterGroup) -> list[_Buffer]:
+    def _flat_groups(self, index: int, group: ParameterGroup) -> list[_Buffer]:
+        experts = self._seat.experts
+        if not (experts.counts and any(map(parse_expert, group.names))):
+            return [self._flat_group(index, group, self._target.ranks)]
+        size = experts.size_of(group.names)
+        held = ([experts.global_name(name, ep_rank) for name in group.names] for ep_rank in range(size))
+        ranks = experts.ranks(self._seat.topology) // size
+        self._of_experts[index] = [self._flat_group(index, ParameterGroup(own, group.settings), ranks) for own in held]
+        return self._of_experts[index][:1]
+
+    def _held(self, rank: int) -> list[tuple[_Buffer, int]]:
+        """A rank's buffers, each with the number of its part."""
+        held = [(buffer, rank) for buffer in self._buffers]
+        for index, buffers in self._of_experts.items():
+            ep_rank, part = self._seat.experts.place(self._seat.topology, rank, self._seat.tp_rank, len(buffers))
+            held[index] = buffers[ep_rank], part
+        return held
+
+    def _flat_group(self, index: int, group: ParameterGroup, ranks: int) -> _Buffer:
         target = self._target
-        tensors = self._masters(geometry.round_robin(group.names, target.ranks) if target.round_robin else group.names)
+        tensors = self._masters(geometry.round_robin(group.names, ranks) if target.round_robin else group.names)
         dtypes = sorted(set(map(self._working_dtype, tensors)))
         if len(dtypes) != 1:
             found = f"mixes {' and '.join(dtypes)} parameters" if dtypes else "has no trainable parameter"
@@ -81,15 +113,15 @@ class OptimizerFiles:
         numels = [tensor.numel for tensor in tensors]
         aligned = target.parameter_alignment
         paddings = geometry.alignment_paddings(numels, itemsize(dtypes[0])) if aligned else [0] * len(numels)
-        flat = geometry.FlatGroup(numels, paddings, target.ranks)
+        flat = geometry.FlatGroup(numels, paddings, ranks)
         muon = (group.settings or {}).get("use_muon") is True and not (
             target.bf16_optimizer or target.offloads_optimizer
         )
         buffer = self._buffer(index, tensors, flat.slots, numels if muon else flat.slots, flat.width)
-        buffer.flat, buffer.whole_muon = flat, muon
+        buffer.flat, buffer.whole_muon, buffer.partitions = flat, muon, ranks
         if muon and buffer.states.keys() - {MUON_STATE}:
             raise CheckpointError(f"Muon's group {index} holds more state than {MUON_STATE}, which is not supported.")
-        return [buffer]
+        return buffer
 
     def _buffer(
         self, group: int, tensors: list[Tensor], slots: list[int], state_slots: list[int], width: int
@@ -125,12 +157,12 @@ class OptimizerFiles:
 
     def _optimizer(self, rank: int) -> dict[str, Any]:
         state = {}
-        for index, buffer in enumerate(self._buffers):
+        for index, (buffer, part) in enumerate(self._held(rank)):
             # torch adds to a step count in place, so no two buffers may share its storage.
             entry = copy.deepcopy(buffer.scalars)
             for key, run in buffer.states.items():
                 whole = buffer.flat if buffer.whole_muon else None
-                region = Region(run, *whole.touched_span(rank)) if whole else self._part(buffer, run, rank)
+                region = Region(run, *whole.touched_span(part)) if whole else self._part(buffer, run, part)
                 if region.count:
                     entry[key] = self._vector(region)
             if entry:
@@ -163,21 +195,21 @@ class OptimizerFiles:
     def _flat_keys(self, rank: int) -> dict[str, Any]:
         target = self._target
         masters, paddings, alignment, mappings = [], [], [], []
-        for buffer in self._buffers:
+        for named, (buffer, part) in zip(self._buffers, self._held(rank), strict=True):
             flat = buffer.flat
             assert flat is not None
             # BF16_Optimizer keeps the masters' padding, and books all of it on the last rank.
-            length = flat.width if target.bf16_optimizer else flat.filled(rank)
-            last_rank_padding = (flat.width * target.ranks - flat.total) * (rank == target.ranks - 1)
-            masters.append(self._vector(self._part(buffer, buffer.masters, rank), length))
+            length = flat.width if target.bf16_optimizer else flat.filled(part)
+            last_rank_padding = (flat.width * buffer.partitions - flat.total) * (part == buffer.partitions - 1)
+            masters.append(self._vector(self._part(buffer, buffer.masters, part), length))
             paddings.append(last_rank_padding if target.bf16_optimizer else flat.width - length)
             alignment.append([slot - numel for slot, numel in zip(flat.slots, flat.numels, strict=True)])
-            mappings.append(_slice_mapping(buffer.tensors, flat, rank))
+            mappings.append(_slice_mapping(named.tensors, flat, part))
         keys = {
             "single_partition_of_fp32_groups": masters,
             "base_optimizer_state": self._optimizer(rank),
             "group_paddings": paddings,
-            "partition_count": [target.ranks] * len(self._buffers),
+            "partition_count": [buffer.partitions for buffer in self._buffers],
             "param_slice_mappings": mappings,
         }
         return keys if target.bf16_optimizer else keys | {"param_alignment_paddings": alignment}

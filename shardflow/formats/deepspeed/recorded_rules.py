@@ -1,7 +1,7 @@
 """The split rules in `universal_checkpoint_info`: reading them, and keeping them true after a reshape."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -86,6 +86,16 @@ class Recorded:
             return "its recorded parts have no sizes"
         widths = (self.info.get(_WIDTHS) or {}).get(pattern)
         return Split(Kind.SPLIT, axis, tuple(shape[axis]), widths=tuple(map(tuple, widths)) if widths else None)
+
+    def is_stale(self, tp: int, padded_rows: int | None) -> bool:
+        """Whether it describes shards of another size."""
+        if any(len(entry["ranks"]) != tp for entry in self._maps.values()):
+            return True
+        return padded_rows is not None and self.info.get("padded_vocab_size", padded_rows) != padded_rows
+
+    def vocabulary(self, names: Iterable[str], size: int) -> dict[str, Any]:
+        added = [_anchored(name) for name in names if not self.is_vocabulary(name)]
+        return {"original_vocab_size": size, _VOCABULARY: [*(self.info.get(_VOCABULARY) or ()), *added]}
 
     def rewritten(
         self, splits: Mapping[str, Split], shapes: Mapping[str, tuple[int, ...]], tp: int, autotp: bool

@@ -20,10 +20,10 @@ from shardflow.text import some
 if TYPE_CHECKING:  # pydantic takes longer to import than a small export takes to run.
     from shardflow.formats.deepspeed.rule_files import Rule, RuleFile
 
-_NAMES_SHOWN = 200
+NAMES_SHOWN = 200
 _UNRECORDED = "the rule depends on what the checkpoint does not record: "
 _HINTS = {
-    "qkv_order": "`qkv_order: by_head` if attention views the rows head by head, `qkv_order: by_kind` if in three slices",
+    "qkv_order": "`qkv_order: by_head` if the rows are ordered head by head, `qkv_order: by_kind` if in three slices",
     "parallel_residual": "true if the run set gpt_j_residual",
 }
 #: AutoTP deals out whole key/value heads, except in the layers that it knows by these names.
@@ -103,7 +103,7 @@ def find_rules(checkpoint: DeepSpeedCheckpoint, shapes: Shapes, tp: int, root: S
     for alias, name in checkpoint.aliases.items():
         second_names.setdefault(name, []).append(alias)
     general = [rule for file in presets for rule in file.rules]
-    for name, shape in shapes.items():
+    for name in shapes:
         mine = _match(own.rules, [name, *second_names.get(name, ())], facts)
         found = mine or _combined(recorded.rule(name), _match(general, [name], facts))
         if recorded.is_vocabulary(name) or (isinstance(found, Split) and found.vocabulary):
@@ -111,9 +111,9 @@ def find_rules(checkpoint: DeepSpeedCheckpoint, shapes: Shapes, tp: int, root: S
         if not isinstance(found, Split):
             rules.unknown[name] = found or ""
             continue
-        if found.widths and found.heads is None and not _NOT_BY_HEAD.search(name):
+        if rules.autotp and found.widths and found.heads is None and not _NOT_BY_HEAD.search(name):
             kv_heads = facts.get("kv_heads") or 0
-            found = replace(found, heads=None if kv_heads and shape[found.axis] * tp % kv_heads else kv_heads)
+            found = replace(found, heads=None if kv_heads and sum(map(sum, found.widths)) % kv_heads else kv_heads)
         rules.splits[name] = replace(found, grain=grain)
     names = [*shapes, *checkpoint.aliases]
     if idle := [one for rule in own.rules for one in rule.match if not any(re.fullmatch(one, name) for name in names)]:
@@ -185,7 +185,7 @@ def explain_unknown(heading: str, unknown: Mapping[str, str]) -> str:
     for name, reason in unknown.items():
         pattern = re.sub(r"(^|(?<=\.))[0-9]+(?=\\\.)", "[0-9]+", re.escape(name))
         alike.setdefault((pattern, reason), []).append(name)
-    shown = len(unknown) if len(unknown) <= _NAMES_SHOWN else 3
+    shown = len(unknown) if len(unknown) <= NAMES_SHOWN else 3
     lines = [heading]
     lines += [f"  {some(names, shown)}{f': {reason}' * bool(reason)}" for (_, reason), names in alike.items()]
     lines.append(f"Give --rules a preset ({', '.join(preset_names())}), or a file such as:")

@@ -11,6 +11,7 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.geometry import round_robin
 from shardflow.formats.deepspeed.module import module_views
+from shardflow.formats.options import Reshape
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,16 @@ class ReshapeOptions:
     dp: int | None
     zero_stage: int | None
     ds_config: Config | None
+    pp: int | None = None
+    tp: int | None = None
+    ep: int | None = None
+    stage_starts: tuple[int, ...] | None = None
+    partition_method: str | None = None
+
+    @classmethod
+    def of(cls, asked: Reshape, config: Config | None) -> "ReshapeOptions":
+        sizes = asked.pp, asked.tp, asked.ep
+        return cls(asked.dp, asked.zero_stage, config, *sizes, asked.stage_starts, asked.partition_method)
 
 
 @dataclass
@@ -95,7 +106,7 @@ def _stage(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> int:
 def _refuse_unknown_order(source: DeepSpeedCheckpoint, target: Target) -> None:
     """DeepSpeed loads flat buffers by position, so a wrong guess here scrambles the weights with no error."""
     reorders = any(round_robin(group.names, target.ranks) != group.names for group in source.groups)
-    has_muon = any(_is_muon(group) for group in source.groups)
+    has_muon = any(is_muon(group) for group in source.groups)
     if (source.round_robin is None and reorders) or has_muon:
         setting = "offload_optimizer" if has_muon else "round_robin_gradients"
         raise CheckpointError(
@@ -104,7 +115,7 @@ def _refuse_unknown_order(source: DeepSpeedCheckpoint, target: Target) -> None:
         )
 
 
-def _is_muon(group: ParameterGroup) -> bool:
+def is_muon(group: ParameterGroup) -> bool:
     return (group.settings or {}).get("use_muon") is True
 
 
@@ -116,12 +127,12 @@ def _order_muon_groups(source: DeepSpeedCheckpoint, target: Target) -> None:
 
     if target.stage != 3:
         target.groups = [
-            ParameterGroup(sorted(group.names, key=shape, reverse=True), group.settings) if _is_muon(group) else group
+            ParameterGroup(sorted(group.names, key=shape, reverse=True), group.settings) if is_muon(group) else group
             for group in source.groups
         ]
         return
     position = {name: index for index, name in enumerate(module_views(source))}
-    orders = ([position.get(name, -1) for name in group.names] for group in source.groups if _is_muon(group))
+    orders = ([position.get(name, -1) for name in group.names] for group in source.groups if is_muon(group))
     if any(order != sorted(order) for order in orders):
         doubt = (
             "Muon's parameters are written sorted by shape. A job that builds its model under zero.Init holds them "
