@@ -11,9 +11,8 @@ from hypothesis import HealthCheck, settings
 import shardflow
 from tests.support import servers
 from tests.support.environment import isolate
-from tests.support.oracle import start_oracle
 
-pytest.register_assert_rewrite("tests.support.cases")
+pytest.register_assert_rewrite("tests.support.cases", "tests.support.oracle")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -69,6 +68,8 @@ def prefect_api(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def oracle(tmp_path_factory):
+    from tests.support.oracle import start_oracle
+
     with start_oracle(tmp_path_factory.mktemp("oracle")) as started:
         yield started
 

@@ -10,23 +10,10 @@ from safetensors.torch import load_file
 import shardflow
 from tests.support import cases
 from tests.support.cases import DATA, assert_same_bits, describe, root_of
+from tests.support.oracle import assert_resumed, slow
 
-#: DeepSpeed keeps these in the working type or in fp32, depending on the stage and on whether it has loaded.
-LOOSE_TYPES = ("momentum_buffer/", "buffer/")
-SCALARS = ("step", "samples", "adam_steps", "param_groups", "lr_scheduler", "loss_scale")
 ELASTIC_GROUPS = DATA.parents[2] / "configs" / "param_groups.json"
 BUILDABLE = [case for case in cases.SUPPORTED if "options" in describe(case)]
-
-
-def assert_resumed(resumed, wanted):
-    def widened(tensors):
-        loose = {k: t.float() for k, t in tensors.items() if k.startswith(LOOSE_TYPES) and t.is_floating_point()}
-        return tensors | loose
-
-    assert_same_bits(widened(resumed[0]), widened(wanted[0]))
-    keys = [key for key in SCALARS if key in wanted[1]]
-    assert {key: resumed[1][key] for key in keys} == {key: wanted[1][key] for key in keys}
-    assert resumed[1]["next_losses"] == pytest.approx(wanted[1]["next_losses"], abs=0.02)
 
 
 def resume_case(oracle, folder, case, dp, stage):
@@ -71,10 +58,6 @@ def zero(**settings):
 
 def job(dp, stage, *more):
     return ["--dp", dp, "--stage", stage, *more]
-
-
-def slow(*values, id):
-    return pytest.param(*values, id=id, marks=pytest.mark.slow)
 
 
 SGD, MUON = ["--optimizer", "sgd"], ["--optimizer", "muon"]

@@ -16,7 +16,7 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.group_settings import GivenGroups
 from shardflow.formats.deepspeed.reader import ReadOptions, read_checkpoint
-from shardflow.formats.deepspeed.rules import GivenRules
+from shardflow.formats.deepspeed.rules import GivenRules, attach_rules
 from shardflow.formats.deepspeed.target import ReshapeOptions
 from shardflow.formats.deepspeed.writer import lay_out_reshape
 from shardflow.formats.detection import Place, format_of, locate
@@ -125,25 +125,26 @@ def lay_out(
         if isinstance(checkpoint, PlainCheckpoint) and (head := find_omitted_head(checkpoint, root)):
             checkpoint.omitted_head = head
             checkpoint.warnings.append(head.advice)
-        return with_adapters(_reshape(checkpoint, target, reading, storage_options), adapters)
+        return with_adapters(_reshape(checkpoint, target, reading, root, storage_options), adapters)
 
 
-def _reshape(checkpoint: AnyCheckpoint, target: Reshape, reading: Reading, storage_options: StorageOptions) -> Outline:
+def _reshape(
+    checkpoint: AnyCheckpoint, target: Reshape, reading: Reading, root: Store, storage_options: StorageOptions
+) -> Outline:
     if target.format == "dcp":
         return lay_out_dcp(checkpoint, target, reading)
     if isinstance(checkpoint, UniversalCheckpoint) and target.format == "deepspeed":
         checkpoint, target = checkpoint.as_native(target)
-    if max(target.pp or 1, target.tp or 1, target.ep or 1) > 1 and target.format == "deepspeed":
-        raise UnsupportedError("Writing this layout is not supported yet. Only --dp can change.")
     config = None
     if target.ds_config:
         config = Config.from_user(read_settings(target.ds_config, "--ds-config", storage_options), target.ds_config)
     notes: list[str] = []
     if isinstance(checkpoint, PlainCheckpoint):
         checkpoint = as_deepspeed(checkpoint, config, notes, by_name=target.format == "universal")
+        attach_rules(checkpoint, root, GivenRules.of(reading, storage_options))
     if target.format == "universal":
         outline = lay_out_universal(checkpoint, target, config)
     else:
-        outline = lay_out_reshape(checkpoint, ReshapeOptions(target.dp, target.zero_stage, config))
+        outline = lay_out_reshape(checkpoint, ReshapeOptions.of(target, config), root)
     outline.notes += notes
     return outline

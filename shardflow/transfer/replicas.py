@@ -4,7 +4,7 @@ import numpy as np
 
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
-from shardflow.errors import CheckpointError
+from shardflow.errors import UnsupportedError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.storage.base import Store
 from shardflow.text import MIB
@@ -47,7 +47,7 @@ def differing_replicas(checkpoint: Checkpoint, store: Store, optimizer: bool = T
 
 def check_replicas(checkpoint: Checkpoint, store: Store, optimizer: bool = True) -> None:
     if lines := differing_replicas(checkpoint, store, optimizer):
-        raise CheckpointError(
+        raise UnsupportedError(
             "\n  ".join([f"In {checkpoint.url}, tensors that every tensor-parallel rank holds whole differ:", *lines])
             + "\nIf they drifted apart in training, pass --tp-replicas first or --tp-replicas mean. "
             "If they are split, say so with --rules. `validate --deep` shows whether a file is damaged."

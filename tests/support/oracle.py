@@ -6,9 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
+from tests.support.cases import assert_same_bits
+
 SCRIPT = Path(__file__).parents[1] / "oracle" / "make_checkpoint.py"
+#: DeepSpeed keeps these in the working type or in fp32, depending on the stage and on whether it has loaded.
+LOOSE_TYPES = ("momentum_buffer/", "buffer/")
+SCALARS = ("step", "samples", "adam_steps", "param_groups", "lr_scheduler", "loss_scale")
 
 
 class Oracle:
@@ -40,3 +46,21 @@ def start_oracle(folder):
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True) as process,
     ):
         yield Oracle(process, log)
+
+
+def assert_resumed(resumed, wanted):
+    def widened(tensors):
+        loose = {k: t.float() for k, t in tensors.items() if k.startswith(LOOSE_TYPES) and t.is_floating_point()}
+        return tensors | loose
+
+    assert_same_bits(widened(resumed[0]), widened(wanted[0]))
+    for _, scalars in (resumed, wanted):  # A group of experts is named for its EP size.
+        for group in scalars.get("param_groups", ()):
+            group["name"] = group["name"] and group["name"].rstrip("0123456789")
+    keys = [key for key in SCALARS if key in wanted[1]]
+    assert {key: resumed[1][key] for key in keys} == {key: wanted[1][key] for key in keys}
+    assert resumed[1]["next_losses"] == pytest.approx(wanted[1]["next_losses"], abs=0.02)
+
+
+def slow(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)

@@ -65,7 +65,9 @@ class Division:
         self._moves_state = self.cut.anew or not self._same_stages or source.tp_replicas is not None
         self._refuse_unusable()
         self._reseeder = client_state.Reseeder(source.sources, store)
-        self._buffers = list(dict.fromkeys(n for base in self._bases for n in base.model_state.get("buffer_names") or ()))
+        self._buffers = list(
+            dict.fromkeys(n for base in self._bases for n in base.model_state.get("buffer_names") or ())
+        )
         self._by_name: dict[str, list[list[Tensor]]] = {}
         for (_, name, _), shards in self.cut.shards.items():
             self._by_name.setdefault(name, []).append(shards)

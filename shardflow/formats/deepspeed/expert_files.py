@@ -153,7 +153,7 @@ def check_placement(url: str, experts: Experts, agrees: Callable[[str], bool], n
     """A config that was given as a path does not say which ranks hold which experts, but the values do."""
     second = next((name for name in names if experts.size_of([name]) > 1 and experts.is_on(name, 1)), None)
     if experts.data_first is None and second and not agrees(second):
-        raise CheckpointError(
+        raise UnsupportedError(
             f"In {url}, the master of {second} is not on the rank that usually holds it.\n"
             "If the job set use_data_before_expert_parallelism, say so in a --rules file: experts: {data_first: true}"
         )

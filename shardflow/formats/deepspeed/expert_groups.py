@@ -37,7 +37,9 @@ def choose_experts(source: DeepSpeedCheckpoint, options: ReshapeOptions, tp: int
         for count in sorted({count for layer, count in new.counts.items() if count % new.sizes[layer]})
     ]
     if any(ranks % size for size in new.sizes.values()):
-        problems.append(f"the {counted(ranks, 'rank')} that share them out (DP{'' if new.sliced or tp == 1 else ' × TP'})")
+        problems.append(
+            f"the {counted(ranks, 'rank')} that share them out (DP{'' if new.sliced or tp == 1 else ' × TP'})"
+        )
     if problems:
         sizes = range(1, min(ranks, *new.counts.values()) + 1)
         working = [size for size in sizes if not any(count % size for count in (ranks, *new.counts.values()))]

@@ -8,7 +8,7 @@ from typing import Any
 from shardflow.checkpoint.pipeline import Layer, Pipeline, layer_prefix
 from shardflow.checkpoint.rank_files import layer_file_name, parse_rank_file
 from shardflow.checkpoint.values import as_view, same
-from shardflow.errors import CheckpointError
+from shardflow.errors import CheckpointError, UnsupportedError
 from shardflow.formats.deepspeed import rank_state
 from shardflow.formats.deepspeed.module import entries
 from shardflow.formats.deepspeed.recorded_rules import INFO
@@ -116,7 +116,7 @@ def _files_of(url: str, prefix: str, names: Held, free: Mapping[int, Contents], 
 
 
 def _ambiguous(url: str, prefix: str, indices: Sequence[int]) -> CheckpointError:
-    return CheckpointError(
+    return UnsupportedError(
         f"{url} does not show whether layer {some(indices)} is {prefix[:-1]} or another module with the same shapes.\n"
         f"List every use of it in a --rules file: pipeline: {{tied: {{{prefix.split('.')[1]}: [INDEX, ...]}}}}"
     )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.experts import NO_EXPERTS, Experts, parse_expert
-from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.layout import LayoutBuilder, Region
 from shardflow.checkpoint.merging import state_of_rank
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
+from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import SIZE, Global, Record, same
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed import geometry

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardflow.checkpoint.merging import KeyPath, Mismatch, Rule, format_path, merge_states
 from shardflow.checkpoint.rank_files import parse_rank_file
-from shardflow.errors import CheckpointError, IncompleteCheckpointError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.torch_archive.reader import Archive
 from shardflow.text import counted, some
 
@@ -100,10 +100,11 @@ def merge_model_files(url: str, archives: Sequence[Archive], per_rank: Sequence[
     try:
         merged: dict[str, Any] = merge_states(states, names, rule_for)
     except Mismatch as mismatch:
-        remedy = DAMAGED
+        error, remedy = CheckpointError, DAMAGED
         if mismatch.path and mismatch.path[0] not in (*_SHARED_KEYS, "module"):
+            error = UnsupportedError
             remedy = f"If each rank rightly has its own, pass --per-rank-state '{format_path(mismatch.path)}'."
-        raise CheckpointError(f"In {url}, {mismatch}\n{remedy}") from None
+        raise error(f"In {url}, {mismatch}\n{remedy}") from None
     return merged
 
 

@@ -66,9 +66,24 @@ def choose_stages(
             new.first_use_only = old.first_use_only
         else:
             _check_change(source, old, new)
+            if not target.bf16_optimizer and len({len(stage_groups(source.groups, new, s)) for s in range(pp)}) > 1:
+                target.warnings.append(
+                    "Some stages have no parameter of some groups. ZeRO-1 reduces each group's norm over all stages, "
+                    "so such a job hangs at its first step unless it uses BF16_Optimizer."
+                )
     ends = [*new.starts[1:], new.count]
-    spans = ", ".join(f"{start}–{end - 1}" if end - start > 1 else str(start) for start, end in zip(new.starts, ends, strict=True))
-    how = "as given" if given else "as in the source" if new is old else f"by {method}" if method else "blocks shared evenly"
+    spans = ", ".join(
+        f"{start}-{end - 1}" if end - start > 1 else str(start) for start, end in zip(new.starts, ends, strict=True)
+    )
+    how = (
+        "as given"
+        if given
+        else "as in the source"
+        if new is old
+        else f"by {method}"
+        if method
+        else "blocks shared evenly"
+    )
     target.notes.append(f"Stage starts: {','.join(map(str, new.starts))} ({how}). The stages hold layers {spans}.")
     return new
 

@@ -7,10 +7,9 @@ from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.merging import format_path, per_rank_paths
 from shardflow.checkpoint.rank_files import model_file_name, optimizer_file_name
 from shardflow.checkpoint.topology import Topology
-from shardflow.formats.deepspeed.dividing import Division, tp_of
-from shardflow.storage.base import Store
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.discovery import LATEST
+from shardflow.formats.deepspeed.dividing import Division, tp_of
 from shardflow.formats.deepspeed.group_settings import require_settings
 from shardflow.formats.deepspeed.model_files import ModelFiles
 from shardflow.formats.deepspeed.optimizer_files import OptimizerFiles, Seat
@@ -19,6 +18,7 @@ from shardflow.formats.deepspeed.target import ReshapeOptions, Target, choose_ta
 from shardflow.formats.outline import Outline
 from shardflow.formats.side_files import RANDOM_STATE_PATTERN, deal_random_states
 from shardflow.formats.torch_archive.writer import add_archive, pickle_archive
+from shardflow.storage.base import Store
 from shardflow.text import some
 
 

@@ -1,0 +1,137 @@
+"""Unmodified DeepSpeed resumes after PP, TP and EP change, with the same live state and the same next losses."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+import shardflow
+from tests.support.cases import DATA, describe, root_of
+from tests.support.oracle import assert_resumed, slow
+
+PIPE, PLAIN = "pipe_z1_bf16opt_pp2_tp2_dp2", "pipe_z1_bf16_pp2_dp2_plain"
+AUTOTP, MOE = "llama_autotp_z1_bf16_tp2_dp2", "moe_z1_bf16_ep2_dp4"
+
+
+def flags(sizes):
+    """The oracle's arguments for a job with these options of a reshape."""
+    arguments = [item for axis in ("pp", "tp", "dp", "ep") if axis in sizes for item in (f"--{axis}", sizes[axis])]
+    partition = sizes.get("stage_starts") or sizes.get("partition_method")
+    arguments += ["--partition", partition] if partition else []
+    return arguments + (["--stage", sizes["zero_stage"]] if "zero_stage" in sizes else [])
+
+
+def job(pp=1, tp=1, dp=1, **more):
+    return {"pp": pp, "tp": tp, "dp": dp} | more
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        (PIPE, job(pp=4)),
+        (PIPE, job(tp=4)),
+        (PLAIN, job(pp=3, stage_starts="0,3,6")),
+        ("megatron_z1_fp32_tp1_dp2", job(tp=2)),
+        (AUTOTP, job(dp=1)),
+        (MOE, job(dp=4, ep=4)),
+        (MOE, job(dp=2, ep=1, zero_stage=2)),
+        slow(PIPE, job(pp=3, stage_starts="0,2,7"), id="stages that lack a group"),
+        slow(PIPE, job(pp=3, tp=2), id="uneven stages"),
+        slow(PIPE, job(pp=2, tp=2, dp=1), id="only dp"),
+        slow(PIPE, job(pp=2, tp=1, dp=3), id="tp down and dp up"),
+        slow(PIPE, job(pp=3, tp=2, partition_method="parameters"), id="by parameters"),
+        slow(PIPE, job(pp=4, partition_method="uniform"), id="uniform"),
+        slow("pipe_z1_fp32_pp2_tp2_dp1", job(pp=2, tp=4), id="fp32"),
+        slow("pipe_z0_bf16opt_pp2_dp2", job(pp=3, tp=2, zero_stage=1), id="stage 0 without shapes"),
+        slow(PLAIN, job(dp=2), id="plain to one stage"),
+        slow("megatron_z1_fp32_tp2_dp2", job(tp=4, zero_stage=2), id="megatron up"),
+        slow("megatron_z1_fp32_tp2_dp2", job(dp=3, zero_stage=3), id="megatron down"),
+        slow(AUTOTP, job(tp=2, dp=3), id="autotp, only dp"),
+        slow(MOE, job(dp=6, ep=2), id="experts, only dp"),
+    ],
+)
+def test_real_checkpoints(oracle, tmp_path, case, sizes):
+    shardflow.reshape(root_of(case), tmp_path / "new", **sizes)
+    more = ["--fp32-grads"] if "z0" in case else []
+    resumed = oracle.run(tmp_path / "live", "--like", DATA / case, "--resume", tmp_path / "new", *flags(sizes), *more)
+    assert_resumed(resumed, (load_file(DATA / case / "expected.safetensors"), describe(case)))
+    assert resumed[1]["replicas_disagree"] == []
+
+
+def model(name, *more):
+    return ["--model", name, *more]
+
+
+def hf(family, **settings):
+    return model("llama", "--untied", "--family", family, "--hf-settings", json.dumps(settings))
+
+
+ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
+
+
+@pytest.mark.parametrize(
+    ("common", "jobs", "rules"),
+    [
+        pytest.param(
+            model("pipe", "--experts", "sliced"), [job(2, 1, 2, ep=2), job(1, 2, 1, ep=1)], None, id="all at once"
+        ),
+        slow(
+            model("pipe", "--experts", "sliced"),
+            [job(1, 1, 1, ep=1), job(2, 2, 2, ep=2), job(1, 1, 4, ep=4), job(3, 2, 1, ep=1, stage_starts="0,3,6")],
+            None,
+            id="all at once, there and back",
+        ),
+        slow(
+            model("megatron", "--experts", "whole"),
+            [job(tp=2, dp=2, ep=2), job(tp=4, ep=4), job(dp=2, ep=1), job(tp=2, dp=2, ep=4)],
+            None,
+            id="whole experts",
+        ),
+        slow(
+            model("moe", "--data-first", *ROUND_ROBIN, "--stage", 2),
+            [job(dp=4, ep=2), job(dp=6, ep=2), job(dp=2, ep=1)],
+            None,
+            id="data before experts, round robin",
+        ),
+        slow(
+            model("moe", "--moe-groups", '{"max_group_size": 500}', "--fp32-grads"),
+            [job(dp=2, ep=2), job(dp=1, ep=1), job(dp=4, ep=4)],
+            "experts: {max_group_size: 500}",
+            id="experts in several groups",
+        ),
+        slow(
+            model("pipe", "--frozen", "--buffers", "--blocks", 5, "--dtype", "fp16"),
+            [job(2, 2), job(3, 1, 2), job(1, 4), job(4, 1)],
+            "rules: [{match: '.*(gain|order)', rule: replicated}]",
+            id="frozen weights and buffers",
+        ),
+        slow(
+            model("pipe", "--stage", 0, "--dtype", "fp32"),
+            [job(2, 2), job(3, 1, 2), job(1, 2), job(2, 1, zero_stage=1)],
+            None,
+            id="a pipeline without ZeRO",
+        ),
+        slow(model("megatron", "--stage", 0), [job(tp=2), job(tp=4), job(tp=4, dp=1)], None, id="TP without ZeRO"),
+        slow(
+            model("megatron", "--frozen"),
+            [job(tp=2, dp=2, zero_stage=3), job(tp=4, zero_stage=3), job(tp=2, dp=2, zero_stage=2)],
+            None,
+            id="TP under ZeRO-3",
+        ),
+        slow(
+            hf("Llama", attention_bias=True, mlp_bias=True), [job(), job(tp=2), job(dp=2)], "preset: llama", id="llama"
+        ),
+        *(
+            slow(hf(name, pad_token_id=0), [job(), job(tp=2), job()], f"preset: {name.lower()}", id=name.lower())
+            for name in ("Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Phi3")
+        ),
+    ],
+)
+def test_a_chain_of_jobs(oracle, tmp_path, common, jobs, rules):
+    """Each job saves what it loaded, so every step also reads a checkpoint that DeepSpeed wrote."""
+    (tmp_path / "rules.yaml").write_text(rules or "rules: []")
+    wanted = oracle.run(tmp_path / "0", *common, *flags(jobs[0]))
+    for index, sizes in enumerate(jobs[1:], 1):
+        folder, source = tmp_path / str(index), tmp_path / str(index - 1) / "checkpoint"
+        shardflow.reshape(source, folder / "new", rules=tmp_path / "rules.yaml", **sizes)
+        assert_resumed(oracle.run(folder, *common, *flags(sizes), "--resume", folder / "new", "--save"), wanted)
