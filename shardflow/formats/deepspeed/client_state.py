@@ -26,14 +26,12 @@ def _each(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def updated_args(saved: Any, topology: Topology, ep: int | None, padded_rows: int | None) -> Any:
-    """On load, both frameworks compare these with the job's. No key is added."""
+    """On load, both frameworks compare these with the job's. No key is added, and a change of DP alone changes nothing."""
     sizes = {
         "tensor_model_parallel_size": topology.tp,
         "model_parallel_size": topology.tp,
         "pipeline_model_parallel_size": topology.pp,
         "transformer_pipeline_model_parallel_size": topology.pp,
-        "data_parallel_size": topology.dp,
-        "world_size": topology.world_size,
         "moe_expert_parallel_size": ep,
         "padded_vocab_size": padded_rows,
     }
@@ -41,7 +39,9 @@ def updated_args(saved: Any, topology: Topology, ep: int | None, padded_rows: in
     def update(args: Any) -> Any:
         if isinstance(args, Record):
             return dataclasses.replace(args, state=update(args.state))
-        return args | {key: size for key, size in sizes.items() if size and args.get(key) is not None}
+        changed = {key: size for key, size in sizes.items() if size and args.get(key) not in (None, size)}
+        derived = {"data_parallel_size": topology.dp, "world_size": topology.world_size}
+        return args | changed | {key: size for key, size in derived.items() if changed and key in args}
 
     return _each(saved, update)
 
