@@ -26,7 +26,7 @@ def _each(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def updated_args(saved: Any, topology: Topology, ep: int | None, padded_rows: int | None) -> Any:
-    """On load, both frameworks compare these with the job's. No key is added, and a change of DP alone changes nothing."""
+    """On load, both frameworks compare these with the job's. No key is added, and DP alone changes none."""
     sizes = {
         "tensor_model_parallel_size": topology.tp,
         "model_parallel_size": topology.tp,
