@@ -46,6 +46,7 @@ def relaunch(
     per_rank_state: tuple[str, ...] = (),
     rules: str | Path | None = None,
     tp_replicas: str | None = None,
+    vocab_size: int | None = None,
     source_model_prefix: str | None = None,
     source_optimizer_prefix: str | None = None,
     tie: tuple[str, ...] = (),

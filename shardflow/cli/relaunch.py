@@ -43,6 +43,7 @@ def relaunch(
     per_rank_state: options.PerRankState = None,
     rules: options.Rules = None,
     tp_replicas: options.TpReplicas = None,
+    vocab_size: options.VocabSize = None,
     source_model_prefix: options.SourceModelPrefix = None,
     source_optimizer_prefix: options.SourceOptimizerPrefix = None,
     tie: options.Tie = None,

@@ -37,6 +37,7 @@ def relaunch(
     per_rank_state: Sequence[str] = (),
     rules: Location | None = None,
     tp_replicas: str | None = None,
+    vocab_size: int | None = None,
     source_model_prefix: str | None = None,
     source_optimizer_prefix: str | None = None,
     tie: Sequence[str] = (),
