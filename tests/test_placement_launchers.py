@@ -75,7 +75,7 @@ def test_slurm_and_paddle_get_an_interleaved_placement(run, tmp_path):
     with open(found["SLURM_HOSTFILE"]) as file:
         hosts = file.read().split()
     for rank, place in where(result).items():
-        given, own = run(*arguments[4:], SLURM_PROCID=str(rank))
+        given, own = run(*arguments[arguments.index("bash") + 1 :], SLURM_PROCID=str(rank))
         assert (hosts[rank], int(own["CUDA_VISIBLE_DEVICES"].split(",")[int(own["LOCAL_RANK"])])) == place
         assert (given, own["RANK"], own["WORLD_SIZE"], own["MASTER_PORT"]) == (["x"], str(rank), "8", "6170")
 

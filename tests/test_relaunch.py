@@ -1,5 +1,6 @@
 """From a checkpoint and a cluster file to a job that resumes."""
 
+import inspect
 import json
 import os
 import re
@@ -125,6 +126,44 @@ def test_what_cannot_be_relaunched_is_refused_before_anything_is_written(options
     with pytest.raises(error, match=message):
         relaunch(tmp_path, 5, **options)
     assert not (tmp_path / "next").exists()
+
+
+@pytest.mark.parametrize(
+    ("case", "gpus", "options", "sizes"),
+    [
+        ("pipe_z1_bf16opt_pp2_tp2_dp2", 14, {}, (2, 2, 3, 1)),
+        ("pipe_z1_bf16opt_pp2_tp2_dp2", 3, {}, (1, 2, 1, 1)),
+        ("pipe_z1_bf16opt_pp2_tp2_dp2", 6, {"tp": 1}, (2, 1, 3, 1)),
+        ("llama_autotp_z1_bf16_tp2_dp2", 1, {}, (1, 1, 1, 1)),
+        ("moe_z1_bf16_ep2_dp4", 3, {}, (1, 1, 2, 2)),
+        ("moe_z1_bf16_ep2_dp4", 3, {"dp": 3}, (1, 1, 3, 1)),
+    ],
+)
+def test_model_parallel_sizes_stay_while_they_fit(case, gpus, options, sizes, tmp_path):
+    result = relaunch(tmp_path, gpus, case, **options)
+    assert (result.topology, result.ep) == (Topology(*sizes[:3]), sizes[3])
+    assert shardflow.inspect(tmp_path / "next").topology == result.topology
+    assert len(result.placement.ranks) == result.topology.world_size
+    for name, root in (("before", root_of(case)), ("after", tmp_path / "next")):
+        shardflow.export(root, tmp_path / name)
+    cases.assert_same_bits(cases.load_folder(tmp_path / "after"), cases.load_folder(tmp_path / "before"))
+
+
+def test_a_universal_checkpoint_is_loaded_as_one_and_relaunches_as_a_native_one(tmp_path):
+    relaunch(tmp_path, format="universal")
+    assert config_in(tmp_path)["checkpoint"] == {"load_universal": True}
+    (tmp_path / "next").rename(tmp_path / "universal")
+    shardflow.relaunch(tmp_path / "universal", tmp_path / "next", cluster=cluster_file(tmp_path))
+    assert config_in(tmp_path)["checkpoint"] == {"load_universal": False}
+    found = shardflow.inspect(tmp_path / "next")
+    assert (found.format, found.zero_stage, found.topology.dp, found.global_batch_size) == ("deepspeed", 2, 4, 12)
+
+
+def test_relaunch_has_the_flags_of_reshape_and_place():
+    given = [
+        set(inspect.signature(verb).parameters) for verb in (shardflow.reshape, shardflow.place, shardflow.relaunch)
+    ]
+    assert (given[0] | given[1]) - given[2] == {"checkpoint", "model_prefix", "optimizer_prefix"}
 
 
 def test_given_traffic_decides_the_size_and_must_match_it(tmp_path):
