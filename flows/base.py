@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import functools
 import importlib
@@ -73,7 +74,8 @@ class ShardflowFlow(Flow[P, R]):
             runner: Any = Threads(workers if type(workers) is int and workers > 0 else defaults.WORKERS)
             if parent and isinstance(parent.flow, ShardflowFlow) and not isinstance(parent.flow.task_runner, Threads):
                 runner = parent.flow.task_runner
-            chosen = self.with_options(task_runner=runner)
+            chosen = copy.copy(self)  # `with_options` would derive the parameters' schema again.
+            chosen.task_runner = runner
         with contextlib.nullcontext() if parent else connected():
             try:
                 return Flow.__call__(chosen, *arguments, **keywords)

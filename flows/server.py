@@ -7,6 +7,7 @@ from typing import Any
 
 import httpx
 from prefect import get_client, settings
+from prefect.context import SettingsContext, get_settings_context
 
 from shardflow.errors import ShardflowError
 
@@ -44,9 +45,10 @@ def connected() -> Iterator[None]:
 
 def check_reachable() -> None:
     """Health alone is not enough: a server answers that without a password, and so do other programs."""
-    at_once: dict[Any, Any] = {settings.PREFECT_CLIENT_MAX_RETRIES: 0}
+    current = settings.get_current_settings()  # Copied by hand, since `temporary_settings` takes 0.2 s.
+    at_once = current.model_copy(update={"client": current.client.model_copy(update={"max_retries": 0})})
     try:
-        with settings.temporary_settings(at_once):
+        with SettingsContext(profile=get_settings_context().profile, settings=at_once):
             client = get_client(sync_client=True, httpx_settings={"timeout": _ANSWER_TIMEOUT_S})
             with contextlib.closing(client._client):
                 int(client.request("POST", "/flows/count", json={}).text)

@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 import shardflow
 from tests.support import servers
 from tests.support.environment import isolate
+from tests.support.oracle import start_oracle
+from tests.support.orchestration import configured
 
 pytest.register_assert_rewrite("tests.support.cases", "tests.support.oracle")
 settings.register_profile(
@@ -66,9 +68,16 @@ def prefect_api(tmp_path_factory):
         yield api
 
 
+@pytest.fixture
+def server(prefect_api, monkeypatch):
+    """The session's Prefect server, as the configured API of this process and its children."""
+    monkeypatch.setenv("PREFECT_API_URL", prefect_api)
+    with configured(prefect_api) as api:
+        yield api
+
+
 @pytest.fixture(scope="session")
 def oracle(tmp_path_factory):
-    from tests.support.oracle import start_oracle
 
     with start_oracle(tmp_path_factory.mktemp("oracle")) as started:
         yield started
