@@ -1,6 +1,7 @@
 """Reaching a Dask cluster, and noticing when it cannot do the work. Dask is imported only when it is used."""
 
 import contextlib
+import importlib
 import ipaddress
 import logging
 import sys
@@ -95,12 +96,10 @@ class Cluster:
 
         def installed() -> str | None:  # A local function is sent by value, so it runs without shardflow.
             try:
-                import prefect_dask  # noqa: F401
-
-                import shardflow
+                importlib.import_module("prefect_dask")
+                return str(importlib.import_module("shardflow.version").VERSION)
             except ImportError:
                 return None
-            return shardflow.__version__
 
         with self._explained():
             client = self._runner.client

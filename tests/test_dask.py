@@ -1,5 +1,6 @@
 """The flows on a real Dask scheduler, with workers in processes of their own."""
 
+import distributed
 import pytest
 
 import shardflow
@@ -33,10 +34,8 @@ def test_workers_read_blocks_and_move_every_tensor_themselves(cluster, server, s
     shardflow.reshape(root, tmp_path / "direct", dp=2, prefect=False)
     server.save_secret("bucket-secret", ISOLATED["AWS_SECRET_ACCESS_KEY"])
     config = {"flow": "reshape", "source": upload(s3, root, "run"), "destination": f"s3://{s3.bucket}/new", "dp": 2}
-    options = {"endpoint_url": "env:STORE", "secret": "block:secret/bucket-secret"}
+    options = {"endpoint_url": "env:STORE", "key": "env:AWS_ACCESS_KEY_ID", "secret": "block:secret/bucket-secret"}
     config |= {"source_options": options, "destination_options": options, "dask_scheduler": cluster[0]}
-
-    import distributed
 
     with distributed.Client(cluster[0], set_as_default=False) as client:
         client.run(lambda: __import__("os").environ.update(STORE=s3_endpoint))
