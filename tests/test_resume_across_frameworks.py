@@ -139,3 +139,15 @@ def test_training_goes_on_in_deepspeed_as_it_would_have(job, saving, stage, tmp_
     assert_same_bits(only(live, *STATE, "frozen"), widened)
     assert (facts["adam_steps"], facts["param_groups"]) == (expected["adam_steps"], expected["param_groups"])
     assert facts["next_losses"] == pytest.approx(expected["next_losses"], abs=0.02 if "dtype" in saving else 1e-5)
+
+
+@pytest.mark.slow
+def test_autotp_resumes_from_dcp(oracle, tmp_path):
+    case = DATA / "llama_autotp_z1_bf16_tp2_dp2"
+    arguments = ("--like", case, "--dp", 1)
+    shardflow.reshape(case / "checkpoint", tmp_path / "dcp", format="dcp")
+    config = oracle.config(tmp_path / "live", *arguments)
+    shardflow.reshape(tmp_path / "dcp", tmp_path / "new", tp=2, dp=1, rules="llama", ds_config=config)
+    live, facts = oracle.run(tmp_path / "live", *arguments, "--resume", tmp_path / "new")
+    assert_same_bits(live, load_file(case / "expected.safetensors"))
+    assert facts["next_losses"] == pytest.approx(describe(case.name)["next_losses"], abs=0.02)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardflow.errors import UnsupportedError
 from shardflow.formats.adapters import take_adapters, with_adapters
 from shardflow.formats.adoption import as_deepspeed
 from shardflow.formats.dcp import discovery as dcp
@@ -102,8 +101,6 @@ _READERS = {
 def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
     """The checkpoint's files from listings, and the store that their paths are relative to."""
     place = locate(store, tag)
-    if place.format not in _READERS:
-        raise UnsupportedError(f"{place.store.url()} is a {place.format} checkpoint, which is not supported yet.")
     root, files = _READERS[place.format].discover(place)
     return root, Found(place.format, files.tag, files)
 
