@@ -45,13 +45,11 @@ def _read(root: Store, found: Found, options: ReadOptions) -> DeepSpeedCheckpoin
     topology = model_parallel_topology(url, archives, found.layer_files)
     count, first = topology.pp * topology.tp, archives[0].value
     optimizers: list[Archive] = []
-    if options.working_weights and first.get("param_shapes") is not None:
-        pass
-    elif first.get("param_shapes") is not None or (found.optimizer_files and first["module"] is None):
+    if _needs_optimizer_files(first, found, options.working_weights):
         check_optimizer_files(url, archives[0], found.optimizer_files, count)
         optimizers = open_archives(root, found.optimizer_files, sources)
         rank_state.check_optimizer_contents(url, optimizers)
-    elif found.optimizer_files:
+    elif found.optimizer_files and first.get("param_shapes") is None:
         raise CheckpointError(f"{url}/{archives[0].name} lists no parameters for ZeRO's files.\n{rank_state.DAMAGED}")
     ranks = list(map(RankFiles, by_mp_rank(archives, count), by_mp_rank(optimizers, count)))
     side_files = [SourceFile(file.path, file.size, file.version) for file in found.side_files]
@@ -72,6 +70,14 @@ def _read(root: Store, found: Found, options: ReadOptions) -> DeepSpeedCheckpoin
         _check_experts(root, found, rank, experts, options)
     join_ranks(whole, root, options.rules)
     return whole
+
+
+def _needs_optimizer_files(state: dict[str, Any], found: Found, working_weights: bool) -> bool:
+    if state.get("param_shapes") is not None:
+        return not working_weights
+    # A stage-0 pipeline under BF16_Optimizer keeps even its parameters' names only in those files.
+    partitioned = isinstance(state.get("optimizer"), dict) and "single_partition_of_fp32_groups" in state["optimizer"]
+    return state["module"] is None and bool(found.optimizer_files or (partitioned and not working_weights))
 
 
 def _gather_modules(

@@ -1,0 +1,155 @@
+"""Where split rules come from, what happens without one, and replicas that differ."""
+
+import argparse
+
+import pytest
+import torch
+
+import shardflow
+from tests.support import cases, lookalikes
+from tests.support.cases import assert_exports, assert_same_bits, edited, expected, load, load_folder, root_of
+
+MEGATRON, AUTOTP = "megatron_z1_fp32_tp2_dp2", "llama_autotp_z1_bf16_tp2_dp2"
+NORM = "language_model.encoder.layers.0.input_layernorm.weight"
+QKV = "language_model.encoder.layers.1.self_attention.query_key_value.weight"
+
+
+def without(case, folder, *keys):
+    root, tag = cases.copy_of(case, folder)
+    for path in tag.glob("mp_rank*"):
+        with edited(path) as saved:
+            for key in keys:
+                del saved[key]
+    return root, tag
+
+
+def rules_file(folder, text):
+    (folder / "rules.yaml").write_text(text)
+    return folder / "rules.yaml"
+
+
+def test_a_preset_stands_in_for_the_record(tmp_path):
+    root, _ = without(MEGATRON, tmp_path, "args", "universal_checkpoint_info")
+    assert_exports(root, MEGATRON, tmp_path / "out", rules="Megatron", vocab_size=37)
+
+
+def test_no_axis_is_assumed_for_what_the_record_leaves_out(tmp_path):
+    root, _ = without(MEGATRON, tmp_path, "args")
+    with pytest.raises(shardflow.CheckpointError) as refusal:
+        shardflow.export(root, tmp_path / "out")
+    named = [name for name in expected(MEGATRON, "fp32") if name in str(refusal.value)]
+    assert named == [name for name in expected(MEGATRON, "fp32") if "query_key_value" in name]
+    assert not (tmp_path / "out").exists()
+    assert "no rule" in shardflow.inspect(root).warnings[-1]
+
+    # The lines that the message shows work as they stand.
+    shown = [line for line in str(refusal.value).splitlines() if line.startswith(("  rules:", "    - "))]
+    rules = rules_file(tmp_path, "\n".join(shown).replace("...", "split, axis: 0"))
+    assert_exports(root, MEGATRON, tmp_path / "out", rules=rules)
+
+
+def test_a_change_of_dp_needs_no_rule(tmp_path):
+    root, _ = without(MEGATRON, tmp_path, "args", "universal_checkpoint_info")
+    shardflow.reshape(root, tmp_path / "new", dp=3)
+    assert_exports(tmp_path / "new", MEGATRON, tmp_path / "out", rules="megatron", vocab_size=37)
+    with pytest.raises(shardflow.CheckpointError, match="no rule says how to join"):
+        shardflow.reshape(root, tmp_path / "one", tp=1)
+
+
+@pytest.mark.parametrize("args", [dict, lambda args: argparse.Namespace(lr=0.1, num_layers=2, hidden_size=12)])
+def test_other_args_do_not_select_megatron_s_preset(args, tmp_path):
+    root, tag = without("megatron_z1_fp32_tp1_dp2", tmp_path, "universal_checkpoint_info")
+    with edited(cases.model_file(tag)) as saved:
+        saved["args"] = args({"num_layers": 2, "hidden_size": 12, "model_parallel_size": 1})
+    with pytest.raises(shardflow.CheckpointError, match=f"(?s)No rule says how to cut.*{QKV}"):
+        shardflow.reshape(root, tmp_path / "new", tp=2)
+
+
+def test_the_user_s_rule_wins_and_the_result_records_it(tmp_path):
+    rules = rules_file(tmp_path, f"rules: [{{match: {NORM}, rule: split, axis: 0}}, {{match: nrom, rule: summed}}]")
+    (warning,) = shardflow.reshape(root_of(MEGATRON), tmp_path / "new", tp=4, rules=rules).warnings
+    assert "no tensor: nrom" in warning
+    assert torch.equal(
+        shardflow.read_tensor(root_of(MEGATRON), NORM, rules=rules), expected(MEGATRON, "fp32")[NORM].repeat(2)
+    )
+    with pytest.raises(shardflow.CheckpointError, match=f"{NORM} .* differs"):
+        shardflow.export(tmp_path / "new", tmp_path / "out")
+
+
+def test_a_rule_that_does_not_fit_the_shards_is_refused(tmp_path):
+    rules = rules_file(
+        tmp_path, "rules: [{match: 'lm_head.*', rule: replicated}, {match: model.norm.weight, rule: split, axis: 1}]"
+    )
+    with pytest.raises(shardflow.CheckpointError, match=r"(?s)\[19, 16\] and .* \[18, 16\].*has no axis 1"):
+        shardflow.export(root_of(AUTOTP), tmp_path / "out", rules=rules)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rules:\n  - match: a\n    rule: split", "line 2.*needs an axis"),
+        ("rules:\n  - {match: '(', rule: replicated}", "line 2.*not a regular expression"),
+        ("rules:\n  - {match: a, rule: replicated, axis: 1}", "axis goes only with"),
+        ("rules:\n  - {match: a, rule: splitt, axis: 1}", "split"),
+        ("preset: megatorn", "megatron"),
+        ("- {match: a, rule: replicated}", "under a key `rules:`"),
+        ("model: {head: 4}", "heads"),
+    ],
+)
+def test_a_faulty_file_of_rules(text, message, tmp_path):
+    with pytest.raises(shardflow.UsageError, match=message):
+        shardflow.inspect(root_of(MEGATRON), rules=rules_file(tmp_path, text))
+
+
+def test_an_unknown_preset_lists_the_known_ones():
+    with pytest.raises(shardflow.UsageError, match=r"one of bloom, .*neox"):
+        shardflow.inspect(root_of(MEGATRON), rules="gpt-neox")
+
+
+def test_neox_s_biases_are_neither_summed_nor_copied_on_a_guess(tmp_path):
+    model = lookalikes.neox(tp=2, parallel_residual=True)
+    root, name = model.save(tmp_path / "source"), "sequential.2.attention.dense.bias"
+    (root / "global_step5" / "configs" / "model.yml").unlink()
+    with pytest.raises(shardflow.CheckpointError, match=rf"(?s){name}.*parallel_residual: \.\.\."):
+        shardflow.export(root, tmp_path / "out")
+    result = shardflow.export(root, tmp_path / "out", rules=rules_file(tmp_path, "model: {parallel_residual: true}"))
+    assert torch.equal(load_folder(tmp_path / "out")[name], sum(model.blocks[0]["attention.dense.bias"]))
+    assert any("summed" in warning and "not exact" in warning for warning in result.warnings)
+
+
+def test_autotp_shards_that_no_rule_describes_are_refused(tmp_path):
+    root, tag = cases.copy_of(AUTOTP, tmp_path)
+    with edited(cases.model_file(tag)) as saved:
+        maps = saved["universal_checkpoint_info"]["affine_map"]["params"]
+        maps[r"^model\.layers\.0\.self_attn\.k_proj\.weight$"]["ranks"][1]["pieces"][0]["source"][0] = 0
+    with pytest.raises(shardflow.CheckpointError, match=r"k_proj\.weight: its recorded shards are not a split"):
+        shardflow.export(root, tmp_path / "out")
+
+
+@pytest.fixture
+def drifted(tmp_path):
+    """The first norm's master is 1 higher on TP rank 1."""
+    root, tag = cases.copy_of(MEGATRON, tmp_path)
+    with edited(tag / "zero_pp_rank_0_mp_rank_01_optim_states.pt") as saved:
+        saved["optimizer_state_dict"]["single_partition_of_fp32_groups"][1].data[:12] += 1
+    return root
+
+
+@pytest.mark.parametrize("run", [shardflow.export, lambda *places: shardflow.reshape(*places, tp=4)])
+def test_replicas_that_differ_are_refused(run, drifted, tmp_path):
+    with pytest.raises(shardflow.CheckpointError, match=rf"{NORM} \(master\) differs.*\n.*--tp-replicas first"):
+        run(drifted, tmp_path / "out")
+    assert not cases.files_in(tmp_path / "out", manifest=True)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 4])
+@pytest.mark.parametrize("choice", ["first", "mean"])
+def test_the_first_or_the_mean_of_replicas(choice, tp, drifted, tmp_path):
+    wanted = expected(MEGATRON, "fp32")
+    if choice == "mean":
+        wanted[NORM] = ((wanted[NORM].double() + (wanted[NORM] + 1).double()) / 2).float()
+    shardflow.reshape(drifted, tmp_path / "new", tp=tp, tp_replicas=choice)
+    shardflow.export(tmp_path / "new", tmp_path / "out")
+    assert_same_bits(load_folder(tmp_path / "out"), wanted)
+    for path in (tmp_path / "new").glob("*/mp_rank*"):
+        assert torch.equal(load(path)["module"][NORM], wanted[NORM])
