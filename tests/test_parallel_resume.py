@@ -66,6 +66,8 @@ def hf(family, **settings):
     return model("llama", "--untied", "--family", family, "--hf-settings", json.dumps(settings))
 
 
+#: With experts, DeepSpeed does not let a job record its vocabulary.
+VOCABULARY = "model: {vocab_size: 37}"
 ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
 
 
@@ -78,13 +80,13 @@ ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
         slow(
             model("pipe", "--experts", "sliced"),
             [job(1, 1, 1, ep=1), job(2, 2, 2, ep=2), job(1, 1, 4, ep=4), job(3, 2, 1, ep=1, stage_starts="0,3,6")],
-            None,
+            VOCABULARY,
             id="all at once, there and back",
         ),
         slow(
             model("megatron", "--experts", "whole"),
             [job(tp=2, dp=2, ep=2), job(tp=4, ep=4), job(dp=2, ep=1), job(tp=2, dp=2, ep=4)],
-            None,
+            VOCABULARY,
             id="whole experts",
         ),
         slow(

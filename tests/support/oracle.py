@@ -1,6 +1,7 @@
 """Real DeepSpeed on CPU, imported once and asked to train or to resume many times."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -54,11 +55,16 @@ def assert_resumed(resumed, wanted):
         return tensors | loose
 
     assert_same_bits(widened(resumed[0]), widened(wanted[0]))
-    for _, scalars in (resumed, wanted):  # A group of experts is named for its EP size.
-        for group in scalars.get("param_groups", ()):
-            group["name"] = group["name"] and group["name"].rstrip("0123456789")
+
+    def settled(scalars):
+        """The names and the number of the experts' groups depend on EP."""
+        groups = scalars.get("param_groups", [])
+        experts = [group | {"name": "experts"} for group in groups if str(group["name"]).startswith("ep_size")]
+        kinds = [group for group, _ in itertools.groupby(experts)]
+        return scalars | {"param_groups": groups[: len(groups) - len(experts)] + kinds}
+
     keys = [key for key in SCALARS if key in wanted[1]]
-    assert {key: resumed[1][key] for key in keys} == {key: wanted[1][key] for key in keys}
+    assert {key: settled(resumed[1])[key] for key in keys} == {key: settled(wanted[1])[key] for key in keys}
     assert resumed[1]["next_losses"] == pytest.approx(wanted[1]["next_losses"], abs=0.02)
 
 

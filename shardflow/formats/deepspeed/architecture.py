@@ -44,7 +44,7 @@ def from_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         fact: value
         for fact, (kind, names) in _SETTINGS.items()
         for value in map(settings.get, names)
-        if type(value) is kind and (kind is not int or value > 0)
+        if type(value) is kind and (kind is not int or value)
     }
 
 

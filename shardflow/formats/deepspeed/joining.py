@@ -62,7 +62,7 @@ def join_ranks(whole: DeepSpeedCheckpoint, root: Store, given: GivenRules) -> No
 
 
 def _join_tensors(whole: DeepSpeedCheckpoint) -> None:
-    problems, inexact = [], {}
+    problems, inexact = [], dict[Kind, dict[str, None]]()
     for key in sorted(whole.shards, key=lambda key: (_ROLES.index(key[0]), key[2])):
         shards, split = whole.shards[key], whole.rules.splits.get(key[1])
         first = shards[0]

@@ -79,7 +79,8 @@ def find_rules(checkpoint: DeepSpeedCheckpoint, shapes: Shapes, tp: int, root: S
     said = architecture.from_settings(settings) | architecture.from_settings(given.model_config)
     seen = architecture.from_shapes(shapes, checkpoint.aliases, own.model.heads or said.get("heads"), tp)
     if framework == "megatron":
-        facts["qkv_order"] = architecture.megatron_qkv_order(checkpoint.model_state, args, seen.get("grouped_queries"))
+        grouped = bool(seen.get("grouped_queries"))
+        facts["qkv_order"] = architecture.megatron_qkv_order(checkpoint.model_state, args, grouped)
     facts |= said | seen | own.model.stated()
     if not facts.get("grouped_queries"):
         facts.setdefault("kv_heads", facts.get("heads"))
