@@ -62,7 +62,7 @@ def test_deepspeed_gets_hosts_in_rank_order_and_the_free_gpus(run, tmp_path):
     cluster = cluster_file(tmp_path, [{"name": "a", "busy": "0-2"}, {"name": "b", "busy": 1}], 4, port=1234)
     ops = ops_file(tmp_path, [[op("all_reduce", group=[0, 1, 2])]] * 3 + [[]])
     shardflow.place(cluster, tmp_path / "out", ops=ops, launcher="deepspeed")
-    arguments, _ = run(tmp_path / "out" / "deepspeed.sh", "train.py", MACHINE="b")
+    arguments, _ = run(tmp_path / "out" / "deepspeed.sh", "train.py", MACHINE="login")
     assert (tmp_path / after(arguments, "--hostfile")).read_text() == "b slots=4\na slots=4\n"
     assert " ".join(arguments[2:]) == "--include b:0,2,3@a:3 --master_addr b --master_port 1234 train.py"
     assert after(run(tmp_path / "out" / "deepspeed.sh", SHARDFLOW_HOST="a")[0], "--node_rank") == "1"
@@ -90,6 +90,9 @@ def test_a_host_finds_itself_and_an_idle_or_unknown_one_starts_nothing(run, tmp_
     script = tmp_path / "out" / "torchrun.sh"
     assert after(run(script, MACHINE="b")[0], "--node-rank") == "1"
     assert run(script, MACHINE="c") == run(script, MACHINE="d", status=2) == ([], {})
+    shardflow.place(cluster_file(tmp_path), tmp_path / "one", ops=ops_file(tmp_path, [[]] * 2))
+    script = tmp_path / "one" / "deepspeed.sh"
+    assert "--no_ssh_check" in run(script, MACHINE="a")[0] and run(script, MACHINE="b") == ([], {})
 
 
 def test_host_names_stay_text(run, tmp_path):

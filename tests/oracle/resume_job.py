@@ -39,7 +39,7 @@ def main():
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=datetime.timedelta(seconds=240))
     oracle.deepspeed.init_distributed("gloo")
     c = oracle.parse_args([str(out), "--like", str(case), "--dp", str(world)])
-    vars(c).update(oracle.SIZES[c.model], grid=oracle.Grid(1, world, 1), padded_vocab=oracle.VOCAB)
+    vars(c).update(oracle.SIZES[c.model], grid=oracle.Grid(1, world, 1), padded_vocab=oracle.VOCAB, ep_rank=0)
     model = oracle.build_model(c)
     c.full_shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     engine, *_ = oracle.deepspeed.initialize(
