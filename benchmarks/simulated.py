@@ -51,7 +51,9 @@ def save_llama_405b(root: Path, ranks: int) -> Path:
     empty = torch.empty(0, dtype=torch.bfloat16)
     config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
     facts = {"dp_world_size": ranks, "mp_world_size": 1, "global_steps": 1, "ds_config": config, "buffer_names": []}
-    torch.save({"module": OrderedDict((name, empty.clone()) for name in SHAPES), "param_shapes": groups, **facts}, model)
+    torch.save(
+        {"module": OrderedDict((name, empty.clone()) for name in SHAPES), "param_shapes": groups, **facts}, model
+    )
     (root / "model.tmp").write_bytes(model.getvalue())
     for rank in range(ranks):
         os.link(root / "optimizer.tmp", tag / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")

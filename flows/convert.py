@@ -10,8 +10,8 @@ from shardflow.tasks.discover import discover
 from shardflow.tasks.partition import partition
 from shardflow.tasks.validate import validate
 from shardflow.transfer.job import Job, export_job, reshape_job
+from shardflow.transfer.preview import preview
 from shardflow.transfer.result import Result
-from shardflow.transfer.stages import preview
 
 
 def _convert(job: Job) -> Result:

@@ -14,8 +14,8 @@ from shardflow.tasks.place import read_cluster
 from shardflow.tasks.relaunch import choose_and_place, partition, write_launch_files
 from shardflow.tasks.validate import validate
 from shardflow.tasks.write import write
+from shardflow.transfer.preview import preview
 from shardflow.transfer.run import Run
-from shardflow.transfer.stages import preview
 
 
 @shardflow_flow(check=relaunch_job)

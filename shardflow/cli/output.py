@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from shardflow.text import counted, format_size
 
 if TYPE_CHECKING:
-    from shardflow import CheckpointInfo, Result
+    from shardflow import CheckpointInfo, Migration, Result
 
 _ROWS_SHOWN = 40
 _FORMAT_NAMES = {
@@ -63,17 +63,22 @@ def show_notes(notes: Sequence[str], flow_run: str | None) -> None:
         show(note)
 
 
+def describe_traffic(result: "Result | Migration") -> str:
+    about = "about " * getattr(result, "estimated", False)
+    reads = f"{about}{format_size(result.read_bytes or 0)} in {about}{counted(result.read_requests or 0, 'request')}"
+    return f"Would read {reads}, and write {counted(result.write_requests or 0, 'part')}."
+
+
 def show_result(result: "Result") -> None:
     amount = f"{counted(len(result.files), 'file')}, {format_size(result.size)}"
     if result.status == "planned":
         show(f"Would write {result.summary} to {result.destination}: {amount}.")
         rows = [
-            (file.path, format_size(file.size), f"from {counted(len(file.reads or ()), 'file')}")
+            (file.path, format_size(file.size), f"from {counted(len(file.reads), 'file')}" if file.reads else "")
             for file in result.files
         ]
         show_table(rows, _ROWS_SHOWN, "--json lists them all")
-        requests, units = counted(result.read_requests or 0, "request"), counted(result.units, "work unit")
-        show(f"Would read {format_size(result.read_bytes or 0)} from {result.source} in {requests}, as {units}.")
+        show(f"{describe_traffic(result)} That is {counted(result.units, 'work unit')}.")
     elif result.status == "unchanged":
         show(f"Nothing to do: {result.destination} already holds this result ({result.summary}; {amount}).")
     else:

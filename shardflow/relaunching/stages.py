@@ -24,6 +24,7 @@ from shardflow.text import counted, format_size
 from shardflow.threads import in_parallel
 from shardflow.transfer import stages
 from shardflow.transfer.partitioned import Partitioned
+from shardflow.transfer.preview import preview
 from shardflow.transfer.result import Result
 from shardflow.transfer.run import Run
 
@@ -171,7 +172,7 @@ def relaunch(job: RelaunchJob) -> RelaunchResult:
     prepared = prepare(job, cluster, validated)
     partitioned = partition(prepared, validated)
     if job.reshape.dry_run:
-        return write_launch_files(prepared, stages.preview(partitioned))
+        return write_launch_files(prepared, preview(partitioned))
     with Run(partitioned) as run:
         in_parallel(lambda unit: stages.merge(run.ticket, unit), run.pending, job.reshape.workers, run.cancel)
         withdraw(prepared)

@@ -1,8 +1,7 @@
 """Cuts a layout into parts, and gathers parts into work units. Pure: no store is touched."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from itertools import chain
 
 import msgspec
 
@@ -10,26 +9,17 @@ from shardflow.checkpoint.layout import Layout, TargetFile
 from shardflow.errors import UsageError
 from shardflow.storage.base import Store
 from shardflow.text import GIB, MIB, format_size
+from shardflow.transfer.windows import PART_ALIGNMENT, Part, ReadCost, Room, batches, spread
 
 _USUAL_PART_BYTES = 8 * MIB
 _LARGEST_CHOSEN_PART_BYTES = 64 * MIB
 _STORE_PART_LIMIT_BYTES = 5 * GIB
 _UNIT_BYTES = 256 * MIB
-#: Parts begin on this boundary, so that none cuts an element in two.
-PART_ALIGNMENT = 64
-
-
-class Part(NamedTuple):
-    """The bytes `start:stop` of a target file, uploaded as its part `number`, counted from 0."""
-
-    file: int
-    number: int
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
+#: One lane alone would read and write by turns.
+_LEAST_LANES = 2
+_SAMPLES, _SAMPLED_PIECES = 6, 20_000
+#: Half as many lanes must save this share of the reading.
+_WORTH_WIDENING = 0.05
 
 
 class Plan(msgspec.Struct):
@@ -41,6 +31,8 @@ class Plan(msgspec.Struct):
     fingerprint: str
     units: list[list[Part]]
     closing: int
+    #: How many windows a process assembles at once. Fewer than its workers, where that makes reads larger.
+    lanes: int
     #: Each file is a whole source file of the same index, as it is.
     verbatim: bool = False
 
@@ -49,14 +41,9 @@ class Plan(msgspec.Struct):
         return sum(file.size for file in self.layout.files)
 
 
-def window_bytes(memory: int, workers: int) -> int:
-    """How much output a worker assembles at a time. As much again is set aside for bytes in flight."""
-    return max(memory // (2 * workers), 1)
-
-
-def make_plan(source: str, layout: Layout, destination: Store, memory: int, workers: int) -> Plan:
-    window = window_bytes(memory, workers)
-    usual = min(max(window // 16, _USUAL_PART_BYTES), _LARGEST_CHOSEN_PART_BYTES, window)
+def make_plan(source: Store, layout: Layout, destination: Store, memory: int, workers: int) -> Plan:
+    window = Room.of(memory, workers).window
+    usual = min(max(window // 64, _USUAL_PART_BYTES), _LARGEST_CHOSEN_PART_BYTES, window)
     independent: list[Part] = []
     closing: list[Part] = []
     whole_files: list[list[Part]] = []
@@ -84,14 +71,33 @@ def make_plan(source: str, layout: Layout, destination: Store, memory: int, work
         return order[tensor.kind, tensor.name], first.start / tensor.numel
 
     # In this order, a window's parts want neighbouring source bytes, whichever files they belong to.
-    total = sum(file.size for file in layout.files)
-    unit_bytes = max(min(total // (4 * workers), _UNIT_BYTES), window)
-    units = [*whole_files, *batches(sorted(independent, key=place_in_source), unit_bytes)]
-    last_units = list(batches(sorted(closing, key=place_in_source), window))
-    fingerprint = hashlib.sha256(msgspec.msgpack.encode((source, layout))).hexdigest()
-    plan = Plan(source, layout, fingerprint, units + last_units, len(units))
+    independent.sort(key=place_in_source)
+    closing.sort(key=place_in_source)
+    lanes = _choose_lanes(independent, layout, source, memory, workers)
+    window = Room.of(memory, lanes).window
+    windows = list(batches(independent, window))
+    per_unit = max(min(len(windows) // (4 * lanes), _UNIT_BYTES // window), 1)
+    units = [*whole_files, *(list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))]
+    fingerprint = hashlib.sha256(msgspec.msgpack.encode((source.url(), layout))).hexdigest()
+    plan = Plan(source.url(), layout, fingerprint, [*units, *batches(closing, window)], len(units), lanes)
     check_memory(plan, memory)
     return plan
+
+
+def _choose_lanes(parts: list[Part], layout: Layout, source: Store, memory: int, workers: int) -> int:
+    """A wider window takes more of each source file at a time, and shares fewer files with its neighbours."""
+    lanes = workers
+    while (fewer := max(lanes // 2, _LEAST_LANES)) < lanes:
+        stretches = list(batches(parts, Room.of(memory, fewer).window))
+        narrow, wide = ReadCost(layout, source), ReadCost(layout, source)
+        for _, index in zip(range(_SAMPLES), spread(len(stretches)), strict=False):
+            if wide.pieces < _SAMPLED_PIECES:
+                narrow.add(stretches[index], Room.of(memory, lanes))
+                wide.add(stretches[index], Room.of(memory, fewer))
+        if len(stretches) < fewer or wide.as_bytes >= (1 - _WORTH_WIDENING) * narrow.as_bytes:
+            break
+        lanes = fewer
+    return lanes
 
 
 def _part_size(file: TargetFile, usual: int, store: Store) -> int:
@@ -114,17 +120,3 @@ def check_memory(plan: Plan, memory: int) -> None:
             f"--memory must be at least {2 * largest.size} bytes ({format_size(2 * largest.size)}): twice the size "
             f"of the parts that {plan.layout.files[largest.file].path} is written in."
         )
-
-
-def batches(parts: Iterable[Part], limit: int) -> Iterator[list[Part]]:
-    """Consecutive parts, up to `limit` bytes but at least one."""
-    batch: list[Part] = []
-    filled = 0
-    for part in parts:
-        if batch and filled + part.size > limit:
-            yield batch
-            batch, filled = [], 0
-        batch.append(part)
-        filled += part.size
-    if batch:
-        yield batch

@@ -19,6 +19,7 @@ from shardflow.checkpoint.model import Sources, Tensor
 from shardflow.checkpoint.pieces import Computed
 from shardflow.errors import CheckpointError
 from shardflow.storage.base import Store
+from shardflow.text import KIB, MIB
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.checksums import Span
 
@@ -26,6 +27,10 @@ Buffer = NDArray[np.uint8]
 
 #: Sums are made this many elements at a time, so that their working space is too small to budget.
 _COMPUTED_AT_ONCE = 1 << 16
+_LARGEST_READ_BYTES = 64 * MIB
+_UNWANTED_SHARE = 0.03
+#: A request's own headers are as long as a gap of this size.
+_HEADER_BYTES = KIB
 
 
 class Move(NamedTuple):
@@ -52,19 +57,39 @@ class Read(NamedTuple):
 
 def plan_reads(layout: Layout, slices: Iterable[Slice], store: Store, limit: int) -> list[Read]:
     """A slice's offset is its position in the buffer. No read is larger than `limit` bytes."""
-    limit = min(limit, store.max_read_bytes)
+    limit = min(limit, max(store.max_read_bytes, min(limit // 32, _LARGEST_READ_BYTES)))
     reads: list[Read] = []
     moves = sorted(_moves(layout, slices, limit), key=lambda move: move[:2])
     computed = [move for move in moves if move.file == NO_FILE]
-    for move in moves[len(computed) :]:
+    moves = moves[len(computed) :]
+    bridged = _gaps_to_read(moves, store.request_cost_bytes)
+    for index, move in enumerate(moves):
         last, stop = reads[-1] if reads else None, move.offset + move.size
-        near = last and last.file == move.file and move.offset - last.stop <= store.request_cost_bytes
+        near = last and last.file == move.file and (move.offset <= last.stop or index in bridged)
         if last and near and stop - last.start <= limit:
             last.moves.append(move)
             reads[-1] = Read(last.file, last.start, max(stop, last.stop), last.moves)
         else:
             reads.append(Read(move.file, move.offset, stop, [move]))
     return [*reads, Read(NO_FILE, 0, 0, computed)] if computed else reads
+
+
+def _gaps_to_read(moves: list[Move], request_cost: int) -> set[int]:
+    """The moves with unwanted bytes before them that are read to save a request: the smallest gaps, up to a share."""
+    gaps, file, reached = [], NO_FILE, 0
+    for index, move in enumerate(moves):
+        if move.file != file:
+            file, reached = move.file, move.offset
+        if 0 < move.offset - reached <= request_cost:
+            gaps.append((move.offset - reached, index))
+        reached = max(reached, move.offset + move.size)
+    allowed, bridged = _UNWANTED_SHARE * sum(move.size for move in moves), set()
+    for size, index in sorted(gaps):
+        allowed -= size
+        if allowed < 0 and size > _HEADER_BYTES:
+            break
+        bridged.add(index)
+    return bridged
 
 
 def _moves(layout: Layout, slices: Iterable[Slice], limit: int) -> Iterator[Move]:

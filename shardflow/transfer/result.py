@@ -8,7 +8,7 @@ Status = Literal["written", "unchanged", "planned"]
 
 @dataclass(frozen=True)
 class ResultFile:
-    """A dry run has no `crc32` yet, and lists the source files that this one `reads`."""
+    """A dry run has no `crc32` yet. Unless it is an estimate, it lists the source files that this one `reads`."""
 
     path: str
     size: int
@@ -34,6 +34,8 @@ class Result:
     units_resumed: int = 0
     #: The name of the Prefect flow run, if there was one.
     flow_run: str | None = None
-    #: The reads of tensor data that a dry run foresees.
+    #: What a dry run foresees for the tensor data. For a vast job it is `estimated` from a sample of the units.
     read_requests: int | None = None
     read_bytes: int | None = None
+    write_requests: int | None = None
+    estimated: bool = False

@@ -3,7 +3,6 @@
 import logging
 import time
 
-from shardflow.errors import DestinationError
 from shardflow.formats import registry
 from shardflow.formats.options import Export
 from shardflow.storage.base import Store
@@ -13,13 +12,12 @@ from shardflow.transfer import destination as places
 from shardflow.transfer.checking.consistency import check_consistency
 from shardflow.transfer.job import Job, Source
 from shardflow.transfer.partitioned import Partitioned
-from shardflow.transfer.plan import batches, make_plan, window_bytes
-from shardflow.transfer.reads import plan_reads
+from shardflow.transfer.plan import make_plan
+from shardflow.transfer.preview import preview
 from shardflow.transfer.replicas import check_replicas
-from shardflow.transfer.result import Result, ResultFile
+from shardflow.transfer.result import Result
 from shardflow.transfer.run import Run
 from shardflow.transfer.tickets import Ticket, worker_for
-from shardflow.transfer.worker import scratch_bytes, window_slices
 
 logger = logging.getLogger("shardflow")
 
@@ -56,7 +54,7 @@ def partition(job: Job, validated: Validated) -> Partitioned:
     outline.warnings[:0] = checkpoint.warnings
     destination = open_store(job.destination, job.destination_options)
     places.refuse_overlap(destination, outline, discovered.given, discovered.root, checkpoint.tag)
-    plan = make_plan(discovered.root.url(), outline.layout, destination, job.memory, job.workers)
+    plan = make_plan(discovered.root, outline.layout, destination, job.memory, job.workers)
     for warning in outline.warnings:
         logger.warning(warning)
 
@@ -77,34 +75,6 @@ def merge(ticket: Ticket, unit: int) -> None:
 def write(run: Run) -> Result:
     """Check every receipt and source CRC, complete the files, and publish."""
     return run.publish()
-
-
-def preview(partitioned: Partitioned) -> Result:
-    """A dry run's answer: the files, what each reads, and what the reading will cost."""
-    job, plan, outline = partitioned.job, partitioned.plan, partitioned.outline
-    layout, window = plan.layout, window_bytes(job.memory, job.workers)
-    if not job.overwrite and not partitioned.finished():
-        try:
-            partitioned.refuse_other_content()
-        except DestinationError as refusal:
-            outline.warnings.append(f"A real run would stop: {refusal}")
-            logger.warning(outline.warnings[-1])
-    requests = size = 0
-    for unit in plan.units:
-        for parts in batches(unit, window):
-            reads = plan_reads(layout, window_slices(layout, parts), partitioned.root, scratch_bytes(unit, window))
-            sizes = [read.stop - read.start for read in reads if read.stop > read.start]
-            requests, size = requests + len(sizes), size + sum(sizes)
-    files = []
-    for file in layout.files:
-        indices = {
-            index
-            for wanted in layout.slices_in(file, 0, file.size)
-            for index in layout.sources.files_of(layout.tensors[wanted.tensor], wanted.start, wanted.stop)
-        }
-        paths = tuple(layout.sources.files[index].path for index in sorted(indices))
-        files.append(ResultFile(file.path, file.size, reads=paths))
-    return partitioned.result("planned", files, read_requests=requests, read_bytes=size)
 
 
 def convert(job: Job) -> Result:

@@ -4,45 +4,28 @@ import bisect
 import itertools
 import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from zlib_ng import zlib_ng
 
 from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.layout import Layout, Slice
 from shardflow.errors import ShardflowError
 from shardflow.storage.base import Store, StoredPart
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.budget import Budget
 from shardflow.transfer.checksums import Span, Spans, by_file
 from shardflow.transfer.digests import record_edges, spans_of
-from shardflow.transfer.plan import PART_ALIGNMENT, Part, Plan, batches, window_bytes
+from shardflow.transfer.plan import Plan
 from shardflow.transfer.reads import Buffer, perform_reads, plan_reads
 from shardflow.transfer.state import PartReceipt, Receipt, RunState
+from shardflow.transfer.windows import Part, Room, batches, positions, window_slices
 
 Stored = tuple[StoredPart, list[Span]]
 
 
 class Cancelled(ShardflowError):
     """A unit stopped because the run did."""
-
-
-def positions(window: Sequence[Part]) -> list[int]:
-    """Where each part lies in the window's buffer, and then the buffer's size."""
-    return list(itertools.accumulate((part.size + -part.size % PART_ALIGNMENT for part in window), initial=0))
-
-
-def scratch_bytes(unit: Sequence[Part], window: int) -> int:
-    """The room for a unit's reads in flight. It reserves as much again for the parts that it assembles."""
-    return max(window, *(part.size for part in unit))
-
-
-def window_slices(layout: Layout, window: Sequence[Part]) -> Iterator[Slice]:
-    """The window's tensor data, in order, with offsets into its buffer."""
-    for part, position in zip(window, positions(window), strict=False):
-        for wanted in layout.slices_in(layout.files[part.file], part.start, part.stop):
-            yield wanted._replace(offset=wanted.offset - part.start + position)
 
 
 class Worker:
@@ -59,8 +42,8 @@ class Worker:
     ) -> None:
         self._plan, self._uploads, self._advance = plan, uploads, advance
         self._source, self._destination = stores
-        self._window = window_bytes(memory, workers)
-        self._budget = Budget(memory, workers)
+        lanes = min(plan.lanes, workers)
+        self._room, self._budget = Room.of(memory, lanes), Budget(memory, lanes)
         self._cancelled = threading.Event()
         self._written: Mapping[int, list[Span]] | None = None
         self._written_lock = threading.Lock()
@@ -89,12 +72,11 @@ class Worker:
         """Store a unit's parts, then its receipt. A closing unit needs the receipts of all that are not."""
         parts = self._plan.units[unit]
         written = self._written_so_far() if unit >= self._plan.closing else {}
-        windows = list(batches(parts, self._window))
-        allowance = scratch_bytes(parts, self._window)
+        windows, room = list(batches(parts, self._room.window)), self._room.holding(parts)
         receipt = Receipt(unit)
-        with self._budget.reserve(2 * allowance):
+        with self._budget.reserve(room.window + room.scratch):
             size = max(positions(window)[-1] for window in windows)
-            buffer, scratch = np.split(np.empty(size + allowance, np.uint8), [size])
+            buffer, scratch = np.split(np.empty(size + room.scratch, np.uint8), [size])
             for window in windows:
                 self.raise_if_cancelled()
                 if self._plan.verbatim:

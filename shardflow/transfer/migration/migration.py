@@ -5,7 +5,7 @@ import logging
 import posixpath
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardflow.errors import CheckpointError, DestinationError
@@ -52,6 +52,10 @@ class Migration:
     warnings: tuple[str, ...]
     seconds: float
     flow_run: str | None = None
+    #: What a dry run foresees, without reading back.
+    read_requests: int | None = None
+    read_bytes: int | None = None
+    write_requests: int | None = None
 
 
 class Surveyed:
@@ -64,7 +68,9 @@ class Surveyed:
         self.root, folders, odd = find_folders(given, job.source.reading.tag)
         paths = [posixpath.join(folder.path, path) for folder in folders for path in folder.files]
         places.refuse_copy_onto_source(self.destination, given, self.root, paths)
-        self.surveys = []
+        self.surveys: list[Survey] = []
+        #: Each is one read and one write. A dry run counts them.
+        self.parts = 0
         for folder in folders:
             progress.raise_if_stopped()
             self.surveys.append(survey(folder, self.root, self.destination, job))
@@ -130,6 +136,8 @@ def copy_all(surveyed: Surveyed, carry_out: Callable[[Partitioned], Result]) -> 
         warnings=tuple(surveyed.warnings),
         seconds=round(time.monotonic() - surveyed.started, 3),
     )
+    if surveyed.job.dry_run:
+        result = replace(result, read_requests=surveyed.parts, read_bytes=total, write_requests=surveyed.parts)
     if left_out:
         heading = f"Not everything in {result.source} {'would be' if surveyed.job.dry_run else 'was'} copied:"
         remedy = (
@@ -157,6 +165,7 @@ def _copy_folder(
     above = surveyed.destination.child(posixpath.dirname(folder.path)) if folder.path else None
     mirror = Mirror(at, surveyed.job, above)
     if surveyed.job.dry_run:
+        surveyed.parts += sum(map(len, mirror.plan.units))
         return outcome("planned")
     reported = len(at.faults)
     try:

@@ -1,0 +1,53 @@
+"""A dry run's answer: the files, what each reads, and what the job will cost in requests and bytes."""
+
+import logging
+
+from shardflow.checkpoint.layout import Layout, TargetFile
+from shardflow.errors import DestinationError
+from shardflow.transfer.partitioned import Partitioned
+from shardflow.transfer.result import Result, ResultFile
+from shardflow.transfer.windows import ReadCost, Room, spread
+
+logger = logging.getLogger("shardflow")
+
+#: Counting more would take longer than a few seconds, so the rest is estimated.
+_MOST_PIECES = 1_000_000
+_LEAST_UNITS = 4
+
+
+def preview(partitioned: Partitioned) -> Result:
+    job, plan, outline = partitioned.job, partitioned.plan, partitioned.outline
+    if not job.overwrite and not partitioned.finished():
+        try:
+            partitioned.refuse_other_content()
+        except DestinationError as refusal:
+            outline.warnings.append(f"A real run would stop: {refusal}")
+            logger.warning(outline.warnings[-1])
+    cost, room = ReadCost(plan.layout, partitioned.root), Room.of(job.memory, plan.lanes)
+    for counted, unit in enumerate(spread(len(plan.units))):
+        if cost.pieces > _MOST_PIECES and counted >= _LEAST_UNITS:
+            break
+        cost.add(plan.units[unit], room)
+    estimated = cost.output < plan.size
+    scale = plan.size / cost.output if estimated else 1
+    files = [
+        ResultFile(file.path, file.size, reads=None if estimated else _sources_of(plan.layout, file))
+        for file in plan.layout.files
+    ]
+    return partitioned.result(
+        "planned",
+        files,
+        read_requests=round(cost.requests * scale),
+        read_bytes=round(cost.size * scale),
+        write_requests=sum(map(len, plan.units)),
+        estimated=estimated,
+    )
+
+
+def _sources_of(layout: Layout, file: TargetFile) -> tuple[str, ...]:
+    indices = {
+        index
+        for wanted in layout.slices_in(file, 0, file.size)
+        for index in layout.sources.files_of(layout.tensors[wanted.tensor], wanted.start, wanted.stop)
+    }
+    return tuple(layout.sources.files[index].path for index in sorted(indices))
