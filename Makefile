@@ -8,12 +8,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core. Some packages hold files for other Pythons, so errors are expected.
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib shardflow flows tasks >/dev/null 2>&1 || true
-MINIO := .tools/minio/bin/minio
 # DeepSpeed looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-slow test-install fuzz lint bench s3-server azurite clean
+.PHONY: demo setup test test-slow test-install fuzz lint bench bench-profile bench-place s3-server rclone azurite clean
 
 demo: .venv/.package
 	$(BIN)/shardflow demo shardflow-demo
@@ -39,9 +38,15 @@ lint: .venv/.dev
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-bench: .venv/.oracle s3-server
-	$(BIN)/python -m benchmarks.local_export "$(BENCH_DIR)"
-	$(BIN)/python -m benchmarks.bucket_to_bucket "$(BENCH_DIR)"
+# ONLY picks some, as in `make bench ONLY="export migrate"`.
+bench: .venv/.oracle s3-server rclone
+	$(BIN)/python -m benchmarks "$(BENCH_DIR)" $(ONLY)
+
+bench-profile: .venv/.package .tools/hta/.installed
+	$(BIN)/python -m benchmarks.profile_traces "$(BENCH_DIR)" "$(TRACE)"
+
+bench-place: .venv/.package
+	$(BIN)/python -m benchmarks.placement
 
 .venv/.package: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Run make with PYTHON set to Python 3.11 or newer.")'
@@ -65,13 +70,27 @@ bench: .venv/.oracle s3-server
 	.tools/paddle/bin/python -m pip install --quiet paddlepaddle==3.3.1 setuptools
 	@touch $@
 
-s3-server: .venv/.dev
+.tools/hta/.installed:
+	$(PYTHON) -m venv .tools/hta
+	.tools/hta/bin/python -m pip install --quiet numpy networkx pandas plotly pydot psutil pyyaml
+	.tools/hta/bin/python -m pip install --quiet --no-deps HolisticTraceAnalysis==0.5.0
+	@touch $@
+
+# Installs the program $(1) from conda-forge's package $(2), unless it is there already.
+define from_conda
 	@for conda in micromamba mamba conda; do \
-	  if [ ! -x $(MINIO) ] && ! command -v minio >/dev/null && command -v $$conda >/dev/null; then \
-	    $$conda create --quiet --yes --prefix "$(CURDIR)/.tools/minio" --override-channels -c conda-forge minio-server || true; \
+	  if [ ! -x .tools/$(1)/bin/$(1) ] && ! command -v $(1) >/dev/null && command -v $$conda >/dev/null; then \
+	    $$conda create --quiet --yes --prefix "$(CURDIR)/.tools/$(1)" --override-channels -c conda-forge $(2) || true; \
 	  fi; \
-	done; \
-	if [ ! -x $(MINIO) ] && ! command -v minio >/dev/null; then \
+	done
+endef
+
+rclone:
+	$(call from_conda,rclone,rclone)
+
+s3-server: .venv/.dev
+	$(call from_conda,minio,minio-server)
+	@if [ ! -x .tools/minio/bin/minio ] && ! command -v minio >/dev/null; then \
 	  echo "MinIO could not be installed (it needs micromamba, mamba or conda), so the S3 tests will use moto."; \
 	  $(INSTALL) 'moto[server]'; \
 	fi

@@ -1,22 +1,19 @@
 """A DCP checkpoint's export beside torch's dcp_to_torch_save, each as a whole process."""
 
 import os
-import shutil
-import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
+from torch.distributed.checkpoint import save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-from benchmarks.measure import SHARDFLOW, Measurement, arguments, measure
+from benchmarks.rounds import Bench, remove, shardflow, warm
 
-_RANKS, _HIDDEN, _INNER, _VOCABULARY = 4, 896, 4864, 32_000
+_RANKS, _LAYERS, _HIDDEN, _INNER, _VOCABULARY = 4, 31, 896, 4864, 32_000
 _LAYER = {
     "input_layernorm": (_HIDDEN,),
     "post_attention_layernorm": (_HIDDEN,),
@@ -41,7 +38,7 @@ def save_rank(rank: int, root: Path, layers: int, rendezvous: str) -> None:
     model, *moments = ({name: sharded(shape) for name, shape in shapes.items()} for _ in range(3))
     state = {n: {"step": torch.tensor(1.0), "exp_avg": moments[0][n], "exp_avg_sq": moments[1][n]} for n in shapes}
     optimizer = {"state": state, "param_groups": [{"lr": 0.001, "params": list(shapes)}]}
-    dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=root)
+    save({"model": model, "optimizer": optimizer}, checkpoint_id=root)
     dist.destroy_process_group()
 
 
@@ -59,42 +56,26 @@ def check_equal(ours: Path, theirs: Path) -> None:
         sys.exit(f"The export lacks {next(iter(wanted))}.")
 
 
-def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--layers", type=int, default=24, help="each adds 179 MB to the checkpoint")
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    root = options.folder.resolve() / f"dcp-{options.layers}"
-    rounds: dict[str, list[Measurement]] = {}
-    with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as scratch:
-        if not (root / ".metadata").exists():
-            arguments_of_rank = (root, options.layers, f"{scratch}/store")
-            torch.multiprocessing.start_processes(save_rank, arguments_of_rank, _RANKS, start_method="fork")
-        whole, weights, theirs = (Path(scratch, name) for name in ("whole", "weights", "torch.pt"))
-        converter = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"]
-        commands: dict[str, list[str | Path]] = {
-            "export --with-optimizer": [*SHARDFLOW, "export", root, whole, "--with-optimizer", "--no-prefect"],
-            "export": [*SHARDFLOW, "export", root, weights, "--no-prefect"],
-            "dcp_to_torch_save": [*converter, root, theirs],
-        }
-        for index in range(options.rounds + 1):
-            for name, command in commands.items():
-                result = measure(command)
-                if index:  # The first round only fills the page cache.
-                    rounds.setdefault(name, []).append(result)
-            check_equal(whole, theirs)
-            shutil.rmtree(whole)
-            shutil.rmtree(weights)
-            theirs.unlink()
+def dcp(bench: Bench) -> None:
+    root = bench.folder / "dcp"
+    if not (root / ".metadata").exists():
+        arguments = (root, _LAYERS, str(bench.scratch / "store"))
+        torch.multiprocessing.start_processes(save_rank, arguments, _RANKS, start_method="spawn")
+    whole, theirs, copy = (bench.scratch / name for name in ("whole", "torch.pt", "copy"))
 
+    def after_round() -> None:
+        check_equal(whole, theirs)
+        remove(whole, theirs, copy)
+        warm(root)
+
+    warm(root)
+    converter = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"]
+    contenders = {
+        "shardflow export --with-optimizer": shardflow("export", root, whole, "--with-optimizer"),
+        "cp of the checkpoint": ["cp", "-R", root, copy],
+        "dcp_to_torch_save": [*converter, root, theirs],
+    }
     size = sum(path.stat().st_size for path in root.iterdir())
-    print(f"{size / 1e9:.1f} GB. Median of {options.rounds} rounds, sync included. The outputs were equal in each.")
-    baseline = statistics.median(result.wall_s for result in rounds["export --with-optimizer"])
-    for name, results in rounds.items():
-        median = Measurement(*map(statistics.median, zip(*results, strict=True)))
-        print(f"{name:24}{median}  {median.wall_s / baseline:4.2f} × the first row's time")
-
-
-if __name__ == "__main__":
-    main()
+    mine, _, peer = bench.race(f"DCP to safetensors, {size / 1e9:.1f} GB", contenders, after_round)
+    faster = peer.wall_s / mine.wall_s
+    bench.target("DCP's export twice as fast as dcp_to_torch_save", faster >= 2, f"{faster:.1f} times")

@@ -1,24 +1,33 @@
-"""Times whole processes, and makes the checkpoint that they work on."""
+"""Times whole processes, and measures their memory."""
 
-import argparse
+import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 SHARDFLOW = (sys.executable, "-m", "shardflow")
-_MAKER = Path(__file__).parents[1] / "tests" / "oracle" / "make_large_checkpoint.py"
+Command = Sequence[str | Path]
+_SAMPLE_EVERY_S = 0.25
 # A child starts with its parent's peak memory, so the command is forked from a small process of its own.
 _LAUNCHER = """
-import os, resource, subprocess, sys
+import os, resource, subprocess, sys, time
 def forbid_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-child = subprocess.Popen(sys.argv[2:], stdout=sys.stderr, preexec_fn=forbid_files if sys.argv[1] == "no" else None)
+start = time.perf_counter()
+child = subprocess.Popen(sys.argv[2:], stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+                         preexec_fn=forbid_files if sys.argv[1] == "no" else None)
+output = child.stdout.read()
 _, status, usage = os.wait4(child.pid, 0)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+os.sync()
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, flush=True)
+sys.stdout.buffer.write(output)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -29,32 +38,38 @@ class Measurement(NamedTuple):
     peak_mib: float
 
     def __str__(self) -> str:
-        return f"{self.wall_s:6.1f} s wall {self.cpu_s:6.1f} s CPU {self.peak_mib:6.0f} MiB"
+        return f"{self.wall_s:6.2f} s wall {self.cpu_s:6.2f} s CPU {self.peak_mib:6.0f} MiB"
+
+    def then(self, other: "Measurement") -> "Measurement":
+        return Measurement(self.wall_s + other.wall_s, self.cpu_s + other.cpu_s, max(self.peak_mib, other.peak_mib))
 
 
-def measure(command: Sequence[str | Path], may_write_files: bool = True) -> Measurement:
-    """From the start of the process until its output is on disk."""
+def measure(command: Command, may_write_files: bool = True) -> Measurement:
+    return measure_output(command, may_write_files)[0]
+
+
+def measure_output(command: Command, may_write_files: bool = True) -> tuple[Measurement, str]:
+    """From the start of the process until its output is on disk, and what it printed."""
     os.sync()
-    start = time.perf_counter()
-    launch = [sys.executable, "-c", _LAUNCHER, "yes" if may_write_files else "no", *command]
-    done = subprocess.run(launch, capture_output=True, text=True)
-    os.sync()
-    wall_s = time.perf_counter() - start
-    if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
-    cpu_s, peak = map(float, done.stdout.split())
-    return Measurement(wall_s, cpu_s, peak / (2**20 if sys.platform == "darwin" else 2**10))
+    launch = [sys.executable, "-S", "-c", _LAUNCHER, "yes" if may_write_files else "no", *command]
+    together = 0
+    with tempfile.TemporaryFile("w+") as printed:
+        launcher = psutil.Popen(launch, stdout=printed, stderr=subprocess.STDOUT)
+        while launcher.poll() is None:
+            time.sleep(_SAMPLE_EVERY_S)
+            together = max(together, _memory_of_several(launcher))
+        printed.seek(0)
+        figures, _, output = printed.read().partition("\n")
+    if launcher.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{output[-3000:]}")
+    wall_s, cpu_s, largest = map(float, figures.split())
+    peak = max(largest * (1 if sys.platform == "darwin" else 2**10), together)
+    return Measurement(wall_s, cpu_s, peak / 2**20), output
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("folder", type=Path, help="keeps the checkpoint between runs; needs 25 GB free")
-    return parser
-
-
-def large_checkpoint(folder: Path) -> Path:
-    """0.49 billion parameters, ZeRO-3 on 4 ranks, 5.9 GB. Making it takes about 17 GB of memory."""
-    root = folder.resolve() / "checkpoint"
-    if not (root / "config.json").exists():
-        subprocess.run([sys.executable, _MAKER, root], check=True)
-    return root
+def _memory_of_several(launcher: psutil.Process) -> int:
+    """The kernel keeps one process's peak. Several are sampled, with shared pages counted once."""
+    with contextlib.suppress(psutil.Error):
+        if len(processes := launcher.children(recursive=True)) > 1:
+            return sum(getattr(usage := process.memory_full_info(), "pss", usage.rss) for process in processes)
+    return 0
