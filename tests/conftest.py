@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, settings
 import shardflow
 from tests.support import servers
 from tests.support.environment import isolate
-from tests.support.oracle import start_oracle
 from tests.support.orchestration import configured
 
 pytest.register_assert_rewrite("tests.support.cases", "tests.support.oracle")
@@ -78,6 +77,7 @@ def server(prefect_api, monkeypatch):
 
 @pytest.fixture(scope="session")
 def oracle(tmp_path_factory):
+    from tests.support.oracle import start_oracle
 
     with start_oracle(tmp_path_factory.mktemp("oracle")) as started:
         yield started

@@ -61,8 +61,8 @@ def test_events_and_calls_convert_once_and_only_under_the_roots(server, s3, tmp_
     with serving(tmp_path, config_for("saved", s3, trigger=True)):
         assert shardflow.notify(upload(s3, TAG, "saved-elsewhere/step1"))
         assert shardflow.notify(early) and shardflow.notify(f"{early}/")
-        eventually(lambda: len(server.runs_of("saved", "RUNNING")) == 2)
-        eventually(lambda: any("early: waiting" in line["message"] for line in server.post("/logs/filter")))
+        for run in eventually(lambda: len(runs := server.runs_of("saved", "RUNNING")) == 2 and runs):
+            eventually(lambda run=run: "early: waiting" in server.log_of(run))
         assert s3.find(f"{s3.bucket}/saved-out") == []
         s3.pipe_file(key, missing.read_bytes())
         run = server.finished(server.start("saved", source=called))

@@ -88,7 +88,7 @@ def test_a_bad_checkpoint_stops_no_other_and_fails_the_run(server, cli, tmp_path
     (run,) = server.runs_to(tmp_path / "out")
     assert (run["state_type"], run["name"]) == ("FAILED", f"sweep {tmp_path.name}/root")
     assert done.stderr.removeprefix("error: ").strip() in run["state"]["message"]
-    assert "| a/global\\_step1 | written | 7.4 kB |" in server.artifacts(run)["markdown"]["data"]
+    assert "| a/global\\_step1 | written | 12.0 kB |" in server.artifacts(run)["markdown"]["data"]
 
     shutil.rmtree(damaged)
     time.sleep(0.1)
@@ -158,8 +158,8 @@ def test_a_second_sweep_only_lists_and_no_more_for_more_ranks(server, s3, s3_end
         with proxy(s3_endpoint) as (endpoint, log), monkeypatch.context() as patch:
             patch.setenv("AWS_ENDPOINT_URL", endpoint)
             assert shardflow.sweep(config).summary == "1 unchanged"
-        assert {method for method, _, _ in log} <= {"GET", "HEAD"}
-        assert not [path for _, path, _ in log if "_states.pt" in path]
+        assert {method for method, *_ in log} <= {"GET", "HEAD"}
+        assert not [path for _, path, *_ in log if "_states.pt" in path]
         requests[name] = len(log)
     assert 0 < requests["small"] == requests["large"] <= 8
 

@@ -59,6 +59,10 @@ class Api:
         found = self.post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [run["id"]]}})
         return {artifact["type"]: artifact for artifact in found}
 
+    def log_of(self, run):
+        lines = self.post("/logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
+        return "\n".join(line["message"] for line in lines)
+
     def save_secret(self, name, value):
         from prefect.blocks.system import Secret
 
