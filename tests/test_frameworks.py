@@ -55,6 +55,7 @@ def test_the_trainer_resumes_at_another_size(tmp_path):
 @pytest.mark.parametrize("case", [TRAINER, LORA])
 def test_the_trainer_resumes_at_every_stage(case, tmp_path):
     targets = [{}, {"dp": 1}, {"dp": 4}, {"dp": 3, "stage": 2}, {"dp": 1, "stage": 1}]
+    targets += [{"dp": 3, "stage": stage, "universal": True} for stage in (2, 3)]
     resume_in_trainer(tmp_path, [(case, options) for options in targets])
 
 

@@ -65,6 +65,18 @@ def test_transformers_gives_the_source_s_logits(name, pp, tp, tmp_path):
     assert config["vocab_size"] == (source.padded if source.neox else VOCAB)
 
 
+@pytest.mark.parametrize("layout", [{"pp": 3, "tp": 1}, {"format": "universal", "tp": 1}, {"format": "dcp"}], ids=str)
+@pytest.mark.parametrize(
+    "name", ["megatron, grouped queries, tied", "neox's llama, grouped queries", "pythia", "bloom"]
+)
+def test_the_logits_are_the_same_by_way_of_another_layout(name, layout, tmp_path):
+    family, make, options = MODELS[name]
+    source = make(pp=2, tp=2, **options)
+    shardflow.reshape(source.save(tmp_path / "run"), tmp_path / "source", **layout)
+    export(source, tmp_path, family)
+    assert_same_logits(tmp_path / "out", source)
+
+
 def test_moments_are_cut_like_their_weights_in_little_memory(tmp_path):
     source = megatron_llama(kv_heads=2, tied=True)
     export(source, tmp_path, "llama", with_optimizer=True, format="torch", memory="24KiB", max_shard_size="20kB")

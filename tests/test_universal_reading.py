@@ -101,6 +101,16 @@ def test_deepspeed_resumes_from_its_native_reshape(case, maker, sizes, converted
     assert_resumed(live, (load_file(DATA / case / "expected.safetensors"), describe(case)))
 
 
+@pytest.mark.slow
+def test_a_pipeline_s_frozen_weights_and_buffers_come_back_from_shardflow_s_own(oracle, tmp_path):
+    common = ["--model", "pipe", "--frozen", "--buffers"]
+    wanted = oracle.run(tmp_path / "old", *common, "--pp", 2, "--tp", 2)
+    (tmp_path / "rules.yaml").write_text("rules: [{match: '.*[.](gain|order)', rule: replicated}]")
+    shardflow.reshape(tmp_path / "old/checkpoint", tmp_path / "u", format="universal", rules=tmp_path / "rules.yaml")
+    shardflow.reshape(tmp_path / "u", tmp_path / "new", pp=3, tp=1)
+    assert_resumed(oracle.run(tmp_path / "live", *common, "--pp", 3, "--resume", tmp_path / "new"), wanted)
+
+
 @pytest.mark.parametrize("format", ["dcp", "universal"])
 def test_bare_flat_tensors_get_their_shapes_in_other_formats(format, converted, tmp_path):
     case = "z3_bf16_dp4_subgroups"

@@ -79,6 +79,18 @@ def test_buffers_autotp_and_a_loss_scale_carry_over(common, first, second, oracl
     assert_resumed(oracle.run(tmp_path / "live", *arguments), wanted)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_resumes_from_dcp_by_way_of_universal(stage, oracle, tmp_path):
+    case = "z2_bf16_dp3"
+    shardflow.reshape(root_of(case), tmp_path / "dcp", format="dcp")
+    universal(tmp_path / "dcp", tmp_path / "new")
+    job = ["--like", DATA / case, "--resume", tmp_path / "new", "--universal", "--dp", 2, "--stage", stage]
+    assert_resumed(
+        oracle.run(tmp_path / "live", *job), (load_file(DATA / case / "expected.safetensors"), describe(case))
+    )
+
+
 def test_settings_that_differ_by_group_are_withheld_from_the_stage_3_loader(tmp_path):
     result = universal("z2_bf16_dp3", tmp_path, zero_stage=3)
     assert "weight_decay 0.1, 0.0" in result.warnings[0]

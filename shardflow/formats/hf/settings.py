@@ -11,6 +11,7 @@ from shardflow.checkpoint.model import Checkpoint
 from shardflow.checkpoint.values import Record
 from shardflow.errors import CheckpointError
 from shardflow.formats.companions import CONFIG, files_beside, json_object
+from shardflow.formats.plain.checkpoint import PlainCheckpoint, nested
 from shardflow.storage.base import Store
 from shardflow.text import decode_text
 
@@ -41,7 +42,10 @@ def recorded(checkpoint: Checkpoint, root: Store) -> Recorded:
                 "Mend it, or move it away and give its settings with --model-config."
             ) from error
         args |= with_underscores(content) if isinstance(content, dict) else {}
-    saved = state_of_rank(getattr(checkpoint, "model_state", {}).get("args"), 0)
+    state = (
+        nested(checkpoint.extra) if isinstance(checkpoint, PlainCheckpoint) else getattr(checkpoint, "model_state", {})
+    )
+    saved = state_of_rank(state.get("args"), 0)
     saved = saved.state if isinstance(saved, Record) else saved
     if isinstance(saved, dict):
         args |= {str(key): _plain(value) for key, value in saved.items()}

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, StorageError
+from shardflow.formats.file_roles import read_pointer
 from shardflow.formats.side_files import is_side_file
 from shardflow.storage.base import Entry, Listing, Store, is_inside
-from shardflow.text import decode_text, natural_key
+from shardflow.text import natural_key
 from shardflow.threads import in_parallel
 
 LATEST, ZERO, OPTIMIZER_STATE = "latest_universal", "zero", "optimizer_state.pt"
@@ -32,7 +33,7 @@ def discover(store: Store, listing: Listing, tag: str | None) -> tuple[Store, Fo
     if tag in listing.folders or (tag and ZERO not in listing.folders):
         return store, _describe(store, tag or "", listing)
     if ZERO not in listing.folders:
-        named = decode_text((store.read_whole(LATEST) or b"")[:200]).strip()
+        named = read_pointer(store, listing.files[LATEST])
         raise IncompleteCheckpointError(
             f"{store.url(LATEST)} names {named!r}, which is no Universal checkpoint in {store.url()}.\n"
             "Check that the conversion or copy finished, or pick a folder with --tag."

@@ -63,7 +63,9 @@ def lay_out_universal(source: DeepSpeedCheckpoint, target: Reshape, job: Config 
     add(model_file_name(0), _model_state(whole, with_frozen=False))
 
     side_files = {file.path if source.tag else f"{tag}/{file.path}": file for file in source.side_files}
-    for path, file in (deal_random_states(side_files, target.dp)[0] if target.dp else side_files).items():
+    if target.dp:
+        side_files, _ = deal_random_states(side_files, (target.pp or run.pp) * (target.tp or run.tp) * target.dp)
+    for path, file in side_files.items():
         if not path.startswith("zero_to_"):  # DeepSpeed's scripts for its native layout.
             builder.copy_file(path, file)
     builder.add_file(LATEST, tag.encode(), entry_point=True)
@@ -144,7 +146,7 @@ def _advise(
         advice = batch.advise(batch.recorded_batch(source), source.config, source.topology.dp, target.dp, job)
         notes += advice.notes
         warnings += advice.warnings
-        if stage != 3 and not source.pipeline and (target.tp or 1) == 1:
+        if stage != 3 and not source.pipeline and (target.tp or source.topology.tp) == 1:
             warnings += loader.empty_part_warning(source, target.dp)
     own = [format_path(path) for path in per_rank_paths(source.model_state) if path[0] not in DEEPSPEED_KEYS]
     if own or source.differing:
