@@ -65,15 +65,22 @@ def test_transformers_gives_the_source_s_logits(name, pp, tp, tmp_path):
     assert config["vocab_size"] == (source.padded if source.neox else VOCAB)
 
 
-@pytest.mark.parametrize("layout", [{"pp": 3, "tp": 1}, {"format": "universal", "tp": 1}, {"format": "dcp"}], ids=str)
+@pytest.mark.parametrize("layout", [{"pp": 3, "tp": 1}, {"format": "universal", "tp": 1}], ids=str)
 @pytest.mark.parametrize(
     "name", ["megatron, grouped queries, tied", "neox's llama, grouped queries", "pythia", "bloom"]
 )
 def test_the_logits_are_the_same_by_way_of_another_layout(name, layout, tmp_path):
     family, make, options = MODELS[name]
     source = make(pp=2, tp=2, **options)
-    shardflow.reshape(source.save(tmp_path / "run"), tmp_path / "source", **layout)
+    shardflow.reshape(source.save(tmp_path / "run"), tmp_path / "source", tp_replicas="first", **layout)
     export(source, tmp_path, family)
+    assert_same_logits(tmp_path / "out", source)
+
+
+def test_the_run_s_args_are_found_in_dcp(tmp_path):
+    source = megatron_llama(pp=2, tp=2, kv_heads=2)
+    shardflow.reshape(source.save(tmp_path / "run"), tmp_path / "source", format="dcp")
+    export(source, tmp_path, "llama")
     assert_same_logits(tmp_path / "out", source)
 
 

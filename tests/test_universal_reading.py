@@ -111,6 +111,28 @@ def test_a_pipeline_s_frozen_weights_and_buffers_come_back_from_shardflow_s_own(
     assert_resumed(oracle.run(tmp_path / "live", *common, "--pp", 3, "--resume", tmp_path / "new"), wanted)
 
 
+@pytest.mark.parametrize("maker", ["ds_to_universal", "shardflow"])
+@pytest.mark.parametrize("tp", [None, 1])
+@pytest.mark.parametrize("case", EXACT[-3:])
+def test_its_native_reshape_has_the_files_of_a_direct_one(case, tp, maker, converted, tmp_path):
+    """Vocabulary padding aside, which `verify` passes over."""
+    shardflow.reshape(root_of(case), tmp_path / "direct", tp=tp)
+    shardflow.reshape(universal_of(case, maker, converted, tmp_path), tmp_path / "new", format="deepspeed", tp=tp)
+    shardflow.verify(tmp_path / "direct", tmp_path / "new")
+
+    def described(root):
+        files = {path.name: cases.load(path) for path in root.glob("*/*model_states.pt")}
+        kept = ("param_shapes", "args", "ds_config", "mp_world_size", "checkpoint_parallel_dimensions", "lr_scheduler")
+        return {
+            name: {key: t.shape for key, t in state.items()}
+            if name.startswith("layer")
+            else cases.plain({key: state.get(key) for key in kept})
+            for name, state in files.items()
+        }
+
+    assert described(tmp_path / "new") == described(tmp_path / "direct")
+
+
 @pytest.mark.parametrize("format", ["dcp", "universal"])
 def test_bare_flat_tensors_get_their_shapes_in_other_formats(format, converted, tmp_path):
     case = "z3_bf16_dp4_subgroups"

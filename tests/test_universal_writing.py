@@ -132,7 +132,7 @@ def test_a_summed_bias_is_written_only_for_a_job_without_tensor_parallelism(tmp_
     root = source.save(tmp_path / "source")
     with pytest.raises(shardflow.CheckpointError, match=r"(?s)attention\.dense\.bias.*the whole sum.*--tp 1"):
         universal(root, tmp_path / "out")
-    universal(root, tmp_path / "out", tp=1)
+    universal(root, tmp_path / "out", tp=1, tp_replicas="first")
     found = saved(tmp_path / "out", "sequential.2.attention.dense.bias")["param"]
     assert torch.equal(found, sum(source.blocks[0]["attention.dense.bias"]))
 
@@ -152,20 +152,29 @@ def test_deepspeed_cuts_grouped_queries_back_into_each_rank_s_shard(tmp_path):
             assert torch.equal(master, shard.flatten()), name
 
 
-def test_a_vocabulary_has_the_padding_of_tp_1(tmp_path):
+@pytest.mark.parametrize("by_way_of", ["deepspeed", "dcp"])
+def test_a_vocabulary_has_the_padding_of_tp_1(by_way_of, tmp_path):
     case = "megatron_z1_fp32_tp2_dp2"
-    assert not universal(case, tmp_path).warnings
-    words = saved(tmp_path, WORDS)
+    shardflow.reshape(root_of(case), tmp_path / "source", format=by_way_of)
+    assert not universal(tmp_path / "source", tmp_path / "out", zero_stage=1).warnings
+    assert_same_bits({WORDS: shardflow.read_tensor(tmp_path / "out", WORDS)}, {WORDS: expected(case, "fp32")[WORDS]})
+    words = saved(tmp_path / "out", WORDS)
     assert (words["param"].shape, words["vocab_tensor"]) == ((40, 12), True)
     assert torch.equal(words["param"][:37], expected(case, "fp32")[WORDS])
 
 
 def test_a_vocabulary_that_one_shard_would_hold_whole_loses_its_padding(tmp_path):
     """The loader takes a tensor of the shard's own shape for a copy."""
-    (tmp_path / "rules.yaml").write_text("model: {vocab_multiple: 128}")
+    (tmp_path / "rules.yaml").write_text("model: {vocab_size: 20, vocab_multiple: 24}")
     result = universal("megatron_z1_fp32_tp2_dp2", tmp_path / "out", rules=tmp_path / "rules.yaml")
-    assert "stage-3 loader would not add" in result.warnings[0]
-    assert len(saved(tmp_path / "out", WORDS)["param"]) == 37
+    assert "stage-3 loader would not add" in result.warnings[-1]
+    assert len(saved(tmp_path / "out", WORDS)["param"]) == 20
+
+
+def test_a_padded_size_that_the_run_set_itself_is_kept(tmp_path):
+    (tmp_path / "rules.yaml").write_text("model: {vocab_multiple: 2}")
+    universal("megatron_z1_fp32_tp2_dp2", tmp_path / "out", rules=tmp_path / "rules.yaml")
+    assert len(saved(tmp_path / "out", WORDS)["param"]) == 48
 
 
 def test_a_rank_that_would_hold_nothing_is_warned_of(tmp_path):

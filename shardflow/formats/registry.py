@@ -130,11 +130,11 @@ def _reshape(
 ) -> Outline:
     if target.format == "dcp":
         return lay_out_dcp(checkpoint, target, reading)
-    if isinstance(checkpoint, UniversalCheckpoint) and target.format == "deepspeed":
-        checkpoint, target = checkpoint.as_native(target)
     config = None
     if target.ds_config:
         config = Config.from_user(read_settings(target.ds_config, "--ds-config", storage_options), target.ds_config)
+    if isinstance(checkpoint, UniversalCheckpoint) and target.format == "deepspeed":
+        checkpoint, target = checkpoint.as_native(target, config)
     notes: list[str] = []
     if isinstance(checkpoint, PlainCheckpoint):
         checkpoint = as_deepspeed(checkpoint, config, notes, by_name=target.format == "universal")

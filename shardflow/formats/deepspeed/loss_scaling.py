@@ -6,7 +6,6 @@ from shardflow.checkpoint.values import Global, Record
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
-from shardflow.formats.deepspeed.target import Target
 
 _MODULE = "deepspeed.runtime.fp16.loss_scaler"
 _ZERO_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow")
@@ -14,34 +13,36 @@ _ZERO_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow")
 _COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale_window", "cur_hysteresis")
 
 
-def scaling_state(source: DeepSpeedCheckpoint, target: Target) -> dict[str, Any]:
-    """Every key of `optimizer_state_dict` that does not depend on the rank."""
-    dropped = (*_COUNTERS, "base_optimizer_state_step", *(_ZERO_KEYS if target.bf16_optimizer else ()))
+def scaling_state(
+    source: DeepSpeedCheckpoint, stage: int, with_scaler: bool, job: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Every key of `optimizer_state_dict` that does not depend on the rank. `job` is the DeepSpeed config."""
+    dropped = (*_COUNTERS, "base_optimizer_state_step", *(() if with_scaler else _ZERO_KEYS))
     state = {key: value for key, value in source.optimizer_state.items() if key not in dropped}
-    if not target.bf16_optimizer and "loss_scaler" not in state:
+    if with_scaler and "loss_scaler" not in state:
         dynamic = bool(state.get("dynamic_loss_scale")) and source.precision == "float16"
         state |= {
-            "loss_scaler": _scaler(source, target, dynamic),
+            "loss_scaler": _scaler(source, job, dynamic),
             "dynamic_loss_scale": dynamic,
             "overflow": False,
         }
-    if target.stage != 3:
+    if stage != 3:
         state.setdefault("ds_version", source.model_state.get("ds_version"))
     return state
 
 
-def _scaler(source: DeepSpeedCheckpoint, target: Target, dynamic: bool) -> Record:
+def _scaler(source: DeepSpeedCheckpoint, job: dict[str, Any] | None, dynamic: bool) -> Record:
     """The loader installs this object as it is, so it must be DeepSpeed's class with all of its attributes."""
     saved = source.optimizer_state
     if not dynamic:
         scale = saved.get("cur_scale", 1.0) if source.precision == "float16" else 1.0
         return Record(Global(_MODULE, "LossScaler"), state={"cur_scale": scale, "dynamic": False}, new=True)
-    if target.config is None:
+    if job is None:
         raise CheckpointError(
             f"{source.url} stores only the path of its DeepSpeed config, and ZeRO's loss scaler needs the fp16 "
             "settings.\nPass the resuming job's config with --ds-config."
         )
-    config = Config(target.config, "the DeepSpeed config")
+    config = Config(job, "the DeepSpeed config")
     hysteresis = config.count("fp16", "hysteresis")
     hysteresis = 2 if hysteresis is None else hysteresis
     floor = config.get("fp16", "min_loss_scale")

@@ -26,7 +26,7 @@ from shardflow.storage.base import Entry, Store
 
 _STAGES = {1: 1, 2: 2, 3: 3, "optimizer_states": 1, "gradients": 2, "weights": 3}
 #: The keys of `optimizer_state_dict` that describe the layout, and that a writer makes anew.
-_LAYOUT_KEYS = frozenset(
+OPTIMIZER_LAYOUT_KEYS = frozenset(
     {"base_optimizer_state", "single_partition_of_fp32_groups", "optimizer_state_dict", "fp32_flat_groups"}
     | {"zero_stage", "partition_count", "group_paddings", "param_alignment_paddings", "param_slice_mappings"}
 )
@@ -139,7 +139,7 @@ def _read_partitioned(checkpoint: DeepSpeedCheckpoint, files: RankFiles, shapes:
     wrapper = rank_state.merge_optimizer_files(url, archives)
     merged = wrapper["optimizer_state_dict"]
     checkpoint.bf16_optimizer = "zero_stage" not in merged
-    stage = (0 if declared == 0 else 1) if checkpoint.bf16_optimizer else _stage_number(merged["zero_stage"])
+    stage = (0 if declared == 0 else 1) if checkpoint.bf16_optimizer else stage_number(merged["zero_stage"])
     if (stage == 3) != zero3:
         raise CheckpointError(
             f"{url}/{archives[0].name} is from ZeRO stage {stage}, but {files.models[0].name} "
@@ -147,7 +147,7 @@ def _read_partitioned(checkpoint: DeepSpeedCheckpoint, files: RankFiles, shapes:
         )
     checkpoint.stage = stage
     checkpoint.optimizer_wrapper = {key: value for key, value in wrapper.items() if key != "optimizer_state_dict"}
-    checkpoint.optimizer_state = {key: value for key, value in merged.items() if key not in _LAYOUT_KEYS}
+    checkpoint.optimizer_state = {key: value for key, value in merged.items() if key not in OPTIMIZER_LAYOUT_KEYS}
     read_partitions(checkpoint, merged, holders)
 
 
@@ -173,7 +173,7 @@ def _check_partitioning(checkpoint: DeepSpeedCheckpoint, archive: Archive, holde
             )
 
 
-def _stage_number(value: Any) -> int:
+def stage_number(value: Any) -> int:
     """An enum, which some Python releases pickle by value and others by name."""
     value = value.args[-1] if isinstance(value, Record) else value
     return _STAGES[value]

@@ -60,7 +60,7 @@ class OptimizerFiles:
         self._of_experts: dict[int, list[_Buffer]] = {}
         cut = self._sub_groups if target.stage == 3 else self._flat_groups
         self._buffers = [buffer for index, group in enumerate(target.groups) for buffer in cut(index, group)]
-        self._carried = scaling_state(source, target)
+        self._carried = scaling_state(source, target.stage, not target.bf16_optimizer, target.config)
 
     def param_shapes(self) -> list[OrderedDict[str, Record]]:
         return [

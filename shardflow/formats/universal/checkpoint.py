@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from shardflow.checkpoint.topology import Topology
 from shardflow.errors import UnsupportedError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
+from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.options import Reshape
 from shardflow.formats.universal.origin import Origin
+
+_AUTOTP = ("tensor_parallel", "autotp_size")
 
 
 @dataclass(kw_only=True)
@@ -18,12 +21,15 @@ class UniversalCheckpoint(DeepSpeedCheckpoint):
     #: Why the native layout cannot be written from it.
     native_problem: str | None = None
 
-    def as_native(self, target: Reshape) -> tuple[DeepSpeedCheckpoint, Reshape]:
+    def as_native(self, target: Reshape, job: Config | None) -> tuple[DeepSpeedCheckpoint, Reshape]:
         """A source and a target for the native writer. What is not given is as in the run."""
         if self.native_problem:
             raise UnsupportedError(self.native_problem)
         run, layers, starts = self.topology, self.origin.layers, target.stage_starts
-        pp, tp = target.pp or run.pp, target.tp or run.tp
+        pp, tp = target.pp or run.pp, target.tp or (job.count(*_AUTOTP) if job else None) or run.tp
         if layers and pp == run.pp > 1 and not target.partition_method:
             starts = starts or tuple(layers.starts)
-        return replace(self, topology=Topology(dp=run.dp)), replace(target, pp=pp, tp=tp, stage_starts=starts)
+        source = replace(self, topology=Topology(dp=run.dp))
+        if self.config and self.config.count(*_AUTOTP):
+            source.config = self.config.updated({_AUTOTP[0]: {_AUTOTP[1]: 1}})
+        return source, replace(target, pp=pp, tp=tp, stage_starts=starts)

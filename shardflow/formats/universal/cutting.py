@@ -1,5 +1,6 @@
 """The keys beside a parameter's tensor, which tell DeepSpeed's loader how to cut it for tensor parallelism."""
 
+from dataclasses import replace
 from typing import Any
 
 from shardflow.checkpoint import splits
@@ -35,10 +36,10 @@ def cut_keys(tensor: Tensor, rules: Rules) -> dict[str, Any]:
     return keys
 
 
-def rows_at_tp1(rules: Rules) -> int | None:
+def _padded_rows(rules: Rules, tp: int) -> int | None:
     if not rules.vocab_size or not rules.vocab_multiple:
         return None
-    return ceil_div(rules.vocab_size, rules.vocab_multiple) * rules.vocab_multiple
+    return ceil_div(rules.vocab_size, rules.vocab_multiple * tp) * rules.vocab_multiple * tp
 
 
 def with_vocabulary_rows(tensor: Tensor, rules: Rules, rows: int | None) -> Tensor:
@@ -47,16 +48,29 @@ def with_vocabulary_rows(tensor: Tensor, rules: Rules, rows: int | None) -> Tens
     return splits.with_rows(tensor, rows, rules.vocab_size)
 
 
+def with_real_vocabulary(source: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+    """Rows that are no multiple of what the run pads to have lost their padding on the way, as they do in DCP."""
+    rules = source.rules
+    if rules.vocabularies and rules.vocab_multiple and rules.vocab_size is None:
+        rows = source.state_dict()[rules.vocabularies[0]].shape[0]
+        if rows % rules.vocab_multiple:
+            return replace(source, rules=replace(rules, vocab_size=rows))
+    return source
+
+
 def stored_rows(source: DeepSpeedCheckpoint, tp: int, warnings: list[str]) -> int | None:
     """How many rows a padded vocabulary is stored with. None keeps them all.
 
     The loader of stages 1 and 2 adds padding but never removes any, and that of stage 3 does neither, so only the
     padding of TP 1 suits both.
     """
-    rules, rows = source.rules, rows_at_tp1(source.rules)
+    rules, rows = source.rules, _padded_rows(source.rules, 1)
     names = some(rules.vocabularies)
     if not rules.vocabularies or (rows is None and tp == 1):
         return None
+    held = source.state_dict()[rules.vocabularies[0]].shape[0]
+    if rows and held not in (rules.vocab_size, _padded_rows(rules, source.topology.tp)):
+        return None  # The run set a padded size of its own, as the job will.
     if rules.vocab_size is None:
         warnings.append(
             f"The checkpoint does not say how many rows of {names} are padding, so all are kept, and a job that pads "

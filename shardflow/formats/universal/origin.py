@@ -54,6 +54,9 @@ class Origin(msgspec.Struct):
     bf16_optimizer: bool
     has_all_frozen: bool = True
     layers: Layers | None = None
+    #: The tensors with padded rows and how many are real, which the user may have been the one to say.
+    vocabularies: list[str] = []
+    vocab_size: int | None = None
     format_version: int = FORMAT_VERSION
 
     @classmethod

@@ -12,12 +12,14 @@ from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import same
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.deepspeed import mp_rank
+from shardflow.formats.deepspeed.architecture import saved_args
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.group_settings import apply_given
 from shardflow.formats.deepspeed.module import module_views, read_module, read_shapes
 from shardflow.formats.deepspeed.mp_rank import ReadOptions
 from shardflow.formats.deepspeed.partitions import Shapes
 from shardflow.formats.deepspeed.rank_state import DAMAGED
+from shardflow.formats.deepspeed.recorded_rules import Recorded
 from shardflow.formats.deepspeed.rules import find_rules, mark_padding
 from shardflow.formats.deepspeed.sizes import by_mp_rank, model_parallel_topology
 from shardflow.formats.torch_archive.reader import Archive, open_archives
@@ -99,9 +101,9 @@ def _start(first: DeepSpeedCheckpoint, saved: dict[str, Any], sizes: Topology, u
     if KEY in saved:
         origin = Origin.parse(saved[KEY], url)
     else:
-        stage, has_all_frozen = mp_rank._stage_number(saved.get("zero_stage", 1)), first.has_all_frozen
+        stage, has_all_frozen = mp_rank.stage_number(saved.get("zero_stage", 1)), first.has_all_frozen
         origin = Origin(sizes.pp, sizes.tp, stage, "zero_stage" not in saved, has_all_frozen)
-    not_carried = {*mp_rank._LAYOUT_KEYS, "param_groups", KEY}
+    not_carried = {*mp_rank.OPTIMIZER_LAYOUT_KEYS, "param_groups", KEY}
     return UniversalCheckpoint(
         url=first.url,
         tag=first.tag,
@@ -175,6 +177,8 @@ def _join_models(
     whole.working_dtypes = dict.fromkeys(shards, whole.precision) | whole.working_dtypes
     shapes = {name: own[0] for name, own in shards.items()} | {name: own[0].shape for name, own in others.items()}
     whole.rules, whole.tp_replicas = find_rules(whole, shapes, tp, root, options.rules), options.rules.tp_replicas
+    whole.rules.vocabularies = whole.rules.vocabularies or whole.origin.vocabularies
+    whole.rules.vocab_size = whole.rules.vocab_size or whole.origin.vocab_size
     if tp > 1:
         conversion.correct_joins(whole, shards)
     for name, own in others.items():
@@ -189,12 +193,13 @@ def _join_models(
 
 
 def _restore_padding(whole: UniversalCheckpoint, shards: dict[str, list[tuple[int, ...]]]) -> None:
-    """A vocabulary gets the rows that it has at TP 1, or else those that it had in the run."""
-    rules = whole.rules
+    """A vocabulary gets the number of rows that it had in the run."""
+    records = saved_args(whole.model_state)[1], Recorded(whole.model_state, whole.url).info
+    saved = next((rows for record in records if type(rows := record.get("padded_vocab_size")) is int), 0)
     for key, tensor in whole.tensors.items():
-        if tensor.name in rules.vocabularies and tensor.name in shards and tensor.shape:
-            rows = cutting.rows_at_tp1(rules) or sum(shape[0] for shape in shards[tensor.name])
-            whole.tensors[key] = cutting.with_vocabulary_rows(tensor, rules, rows)
+        if tensor.name in whole.rules.vocabularies and tensor.shape and whole.rules.vocab_size:
+            rows = max(saved, sum(shape[0] for shape in shards.get(tensor.name, [tensor.shape])))
+            whole.tensors[key] = cutting.with_vocabulary_rows(tensor, whole.rules, rows)
 
 
 def _rebuild_model_state(whole: UniversalCheckpoint, module: dict[str, Any]) -> None:

@@ -36,6 +36,8 @@ def lay_out_universal(source: DeepSpeedCheckpoint, target: Reshape, job: Config 
     run = source.origin if isinstance(source, UniversalCheckpoint) else origin.Origin.of(source)
     tag, warnings = source.tag or f"global_step{source.step or 0}", list[str]()
     notes = ['The job needs ZeRO stage 1, 2 or 3, and "checkpoint": {"load_universal": true} in its DeepSpeed config.']
+    source = cutting.with_real_vocabulary(source)
+    run = msgspec.structs.replace(run, vocabularies=source.rules.vocabularies, vocab_size=source.rules.vocab_size)
     cutting.check_rules(source, target.tp, notes)
     rows = cutting.stored_rows(source, target.tp or run.tp, warnings)
     tensors = {key: cutting.with_vocabulary_rows(t, source.rules, rows) for key, t in source.tensors.items()}
@@ -96,16 +98,10 @@ def _optimizer_state(
     """Without a loss scaler here the job keeps its own, which is right unless the run was in fp16."""
     has_scaler = source.precision == "float16" or "loss_scaler" in source.optimizer_state
     config = job or source.config
-    state = scaling_state(source, _target(config and config.values, not has_scaler))
+    state = scaling_state(source, 2, has_scaler, config.values if config else None)
     groups = [{**(group.settings or {}), "params": [index]} for index, group in enumerate(source.groups)]
     stage3 = loader.stage3_state(source, remarks)
     return state | {"param_groups": groups, "optimizer_state_dict": stage3, origin.KEY: msgspec.to_builtins(run)}
-
-
-def _target(config: Any, bf16_optimizer: bool) -> Any:
-    import types
-
-    return types.SimpleNamespace(config=config, bf16_optimizer=bf16_optimizer, stage=2)
 
 
 def _model_state(whole: DeepSpeedCheckpoint, with_frozen: bool) -> dict[str, Any]:
