@@ -55,7 +55,7 @@ def _describe(root: Store, tag: str, around: Listing | None) -> Found:
         raise CheckpointError(f"The tag {tag!r} is not the name of a folder in {root.url()}.")
     listing, zero = root.list_folder(tag), posixpath.join(tag, ZERO)
     top = root.list_folder(zero)
-    ranks = {name: file for name in listing.files if (file := parse_rank_file(name)) and file.kind == "model"}
+    ranks = {name: rank for name in listing.files if (rank := parse_rank_file(name)) and rank.kind == "model"}
     if OPTIMIZER_STATE not in top.files or not ranks:
         absent = f"{ZERO}/{OPTIMIZER_STATE}" if ranks else "model files (*_model_states.pt)"
         raise IncompleteCheckpointError(
