@@ -13,7 +13,15 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(local.export, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp),
-        *(remote.bucket_export, remote.migrate, scale.scale, scale.many_files, scale.start_up, flow_overhead.flow),
+        *(
+            remote.bucket_export,
+            remote.migrate,
+            remote.tls,
+            scale.scale,
+            scale.many_files,
+            scale.start_up,
+            flow_overhead.flow,
+        ),
     )
 }
 

@@ -60,12 +60,14 @@ class Service:
 
 
 @contextlib.contextmanager
-def service(scratch: Path, name: str) -> Iterator[Service]:
+def service(scratch: Path, name: str, tls: bool = False) -> Iterator[Service]:
     if not servers.find_minio() or not _RCLONE:
         sys.exit("This benchmark needs MinIO and rclone.")
     (scratch / name).mkdir()
     os.environ["MINIO_PROMETHEUS_AUTH_TYPE"] = "public"
-    with servers.s3_server(scratch / name) as endpoint:
+    with servers.s3_server(scratch / name, tls=tls) as endpoint:
+        if tls:
+            os.environ["AWS_CA_BUNDLE"] = str(scratch / name / "certs" / "public.crt")
         yield Service(name, endpoint)
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import sys
 
 from benchmarks.buckets import Service, rclone, service
 from benchmarks.delay import delayed
@@ -11,6 +13,19 @@ from benchmarks.rounds import Bench, remove, require_equal, shardflow
 
 BOTH = ("source", "destination")
 _DELAY_S = 0.030
+_THREADS_OF_A_RESHAPE = """
+import threading, time, psutil, shardflow.api, shardflow.storage.s3
+process, busy = psutil.Process(), {}
+def times():
+    return {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
+before, start = times(), time.process_time()
+job = threading.Thread(target=shardflow.reshape, args=("s3://bench/source", "s3://bench/out"), kwargs={"dp": 3})
+job.start()
+while job.is_alive():
+    busy |= times()
+    time.sleep(0.1)
+print(max(spent - before.get(thread, 0) for thread, spent in busy.items()) / (time.process_time() - start))
+"""
 
 
 def bucket_export(bench: Bench) -> None:
@@ -103,3 +118,15 @@ def migrate(bench: Bench) -> None:
         mine, peer = bench.race("Migrate between two MinIO servers", contenders, after_round)
     faster = peer.wall_s / mine.wall_s
     bench.target("migrate as fast as rclone", faster >= 1, f"{faster:.2f} times")
+
+
+def tls(bench: Bench) -> None:
+    """MinIO takes its share of the same cores, so what counts is that no one thread does the work."""
+    with service(bench.scratch, "secure", tls=True) as store:
+        os.environ |= {"AWS_ENDPOINT_URL": store.endpoint}
+        measure(shardflow("migrate", bench.checkpoint("2.0 GB"), "s3://bench/source"))
+        used, output = measure_output([sys.executable, "-c", _THREADS_OF_A_RESHAPE])
+        require_equal(bench.checkpoint("2.0 GB"), "s3://bench/out")
+    print(f"\nReshape of 2.0 GB over TLS\n  {used}")
+    share = float(output.split()[-1])
+    bench.target("TLS is spread over threads", share < 0.5, f"the busiest did {share:.0%} of the work")

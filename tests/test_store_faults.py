@@ -210,3 +210,26 @@ def test_a_listing_of_more_than_a_thousand_keys(s3, tmp_path):
     s3.pipe({f"{url}/global_step3/a{number}.txt": str(number).encode() for number in range(1010)})
     assert shardflow.migrate(url, tmp_path, dry_run=True).folders[0].files == 1014
     assert shardflow.validate(url).files == 4
+
+
+def test_over_tls_the_certificate_is_checked(large, tmp_path, monkeypatch):
+    with servers.s3_server(tmp_path, tls=True) as endpoint:
+        options = {"endpoint_url": endpoint, "verify": str(tmp_path / "certs" / "public.crt")}
+        client = s3fs.S3FileSystem(endpoint_url=endpoint, client_kwargs={"verify": options["verify"]})
+        client.bucket = "secure"
+        client.mkdir(client.bucket)
+        with pytest.raises(shardflow.StorageError, match="SSL"):
+            shardflow.migrate(large[0], "s3://secure/run", destination_options={"endpoint_url": endpoint})
+        shardflow.migrate(large[0], "s3://secure/run", destination_options=options)
+        monkeypatch.setenv("AWS_CA_BUNDLE", options.pop("verify"))
+        shardflow.reshape(
+            "s3://secure/run", "s3://secure/new", dp=2, source_options=options, destination_options=options
+        )
+        assert download(client, "new") == large[1]
+
+
+def test_connections_are_used_again(large, s3, s3_endpoint, tmp_path):
+    url = upload(s3, large[0], "run")
+    with proxy(s3_endpoint) as (endpoint, log):
+        shardflow.migrate(url, tmp_path, workers=1, memory="2MiB", source_options={"endpoint_url": endpoint})
+    assert len({request.port for request in data_reads(log)}) < len(data_reads(log)) / 4

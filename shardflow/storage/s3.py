@@ -1,8 +1,9 @@
 """S3 and compatible stores: pinned reads, multipart uploads, and copies on the server."""
 
 import base64
+import contextlib
 import io
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from zlib_ng import zlib_ng
@@ -10,6 +11,7 @@ from zlib_ng import zlib_ng
 from shardflow.errors import StorageError
 from shardflow.storage.base import Entry, Listing, Pinned, Store, StoredPart, takes_storage_class
 from shardflow.storage.s3_client import Refused, S3Client
+from shardflow.storage.s3_wire import fill
 from shardflow.text import MIB
 
 Value = TypeVar("Value")
@@ -18,7 +20,7 @@ _COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE", "INTELLIGENT_TIERING")
 
 
 class _Body(io.RawIOBase):
-    """A part as a file. botocore takes no memoryview, and would keep a copy until the next garbage collection."""
+    """A part as a file, for signing: botocore takes no memoryview."""
 
     def __init__(self, data: memoryview) -> None:
         self._data, self._position = data, 0
@@ -67,10 +69,10 @@ class S3Store(Store):
     def _key(self, path: str) -> str:
         return self.full_path(path).partition("/")[2]
 
-    async def _send(self, operation: str, **fields: Any) -> Any:
-        return await self._client.send(operation, self._bucket, **fields)
+    def _send(self, operation: str, **fields: Any) -> Any:
+        return self._client.call(operation, self._bucket, **fields)
 
-    def _retried(self, action: str, path: str, request: Callable[[], Awaitable[Value]]) -> Value:
+    def _retried(self, action: str, path: str, request: Callable[[], Value]) -> Value:
         return self._client.retried(f"Cannot {action} {self.url(path)}", request)
 
     def _call(self, action: str, path: str, operation: str, **fields: Any) -> Any:
@@ -120,20 +122,16 @@ class S3Store(Store):
         return None if reply is None else self._entry(path, reply["ContentLength"], reply)
 
     def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
-        async def fetch() -> None:
-            span = f"bytes={offset}-{offset + len(buffer) - 1}"
-            reply = await self._send("get_object", Key=self._key(file.path), Range=span, IfMatch=f'"{file.version}"')
-            body, filled = reply["Body"], 0
-            try:
-                if reply["ContentLength"] != len(buffer) or reply["ETag"].strip('"') != file.version:
+        span = f"bytes={offset}-{offset + len(buffer) - 1}"
+        fields: dict[str, Any] = {"Key": self._key(file.path), "Range": span, "IfMatch": f'"{file.version}"'}
+
+        def fetch() -> None:
+            reply = self._client.transfer("get_object", self._bucket, **fields)
+            with contextlib.closing(reply.raw):
+                size, version = reply.headers.get("Content-Length"), reply.headers.get("ETag", "").strip('"')
+                if size != str(len(buffer)) or version != file.version:
                     raise self.changed(file)
-                while chunk := await body.read(MIB):
-                    buffer[filled : filled + len(chunk)] = chunk
-                    filled += len(chunk)
-            finally:
-                body.close()
-            if filled < len(buffer):
-                raise ConnectionError("the reply was cut short")
+                fill(buffer, reply)
 
         try:
             self._retried("read", file.path, fetch)
@@ -169,7 +167,7 @@ class S3Store(Store):
         fields = self._class if takes_storage_class(path) else {}
         tries = []
 
-        def create() -> Awaitable[Any]:
+        def create() -> Any:
             tries.append(None)
             return self._send("create_multipart_upload", Key=self._key(path), **fields)
 
@@ -182,20 +180,20 @@ class S3Store(Store):
         return self._call_if_present("write", path, "list_parts", UploadId=upload, MaxParts=1) is not None
 
     def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> StoredPart:
-        fields = {"Key": self._key(path), "UploadId": upload, "PartNumber": index + 1}
+        fields: dict[str, Any] = {"Key": self._key(path), "UploadId": upload, "PartNumber": index + 1}
         crc = base64.b64encode(zlib_ng.crc32(data).to_bytes(4, "big")).decode()
         if getattr(self._client.settings(self._bucket).config, "request_checksum_calculation", "") != "when_required":
             fields["ChecksumCRC32"] = crc
 
-        async def send() -> Any:
+        def send() -> Any:
             with _Body(data) as body:
-                return await self._send("upload_part", Body=body, **fields)
+                return self._client.transfer("upload_part", self._bucket, data, Body=body, **fields).headers
 
         reply = self._retried("write", path, send)
-        if reply.get("ChecksumCRC32") not in (None, "", crc):
+        if (repeated := reply.get("x-amz-checksum-crc32")) not in (None, "", crc):
             raise StorageError(f"{self.url(path)} arrived with another CRC32 than it was sent with. Run again.")
         # A store that ignores the checksum does not repeat it.
-        return StoredPart(str(reply["ETag"]), checked=reply.get("ChecksumCRC32") == crc)
+        return StoredPart(str(reply["ETag"]), checked=repeated == crc)
 
     def copy_part(self, path: str, upload: str, index: int, source: Store, file: Pinned, span: range) -> str | None:
         if not isinstance(source, S3Store) or source._bucket in self._refused_copies or not span:

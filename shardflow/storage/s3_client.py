@@ -1,19 +1,23 @@
 """Requests to S3 through s3fs's client. The service's error code decides what happens after a failure."""
 
 import asyncio
+import contextlib
+import functools
 import random
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import aiohttp
 import botocore.exceptions
 import botocore.parsers
 import s3fs
+import urllib3.exceptions
 from fsspec.asyn import sync
 
 from shardflow.errors import StorageError
+from shardflow.storage.s3_wire import Wire, signed
 from shardflow.storage.secrets import Secrets
 from shardflow.storage.throttle import Throttle
 
@@ -28,6 +32,7 @@ _BROKEN_CONNECTION = (
     botocore.exceptions.IncompleteReadError,
     botocore.parsers.ResponseParserError,
     aiohttp.ClientError,
+    urllib3.exceptions.HTTPError,
     asyncio.IncompleteReadError,
     ConnectionError,
     TimeoutError,
@@ -78,6 +83,10 @@ class S3Client:
         #: After one request has used up its tries, those that clear up after it do not wait as long again.
         self._given_up = False
         self._renewing = threading.Lock()
+        self._settings: dict[str, Any] = {}
+        self._wire: Wire | None = None
+        #: Buckets that this session has asked something of, and so knows the region of.
+        self._located: set[str] = set()
 
     async def _for_bucket(self, bucket: str) -> Any:
         filesystem = self._fs
@@ -86,21 +95,46 @@ class S3Client:
 
     def settings(self, bucket: str) -> Any:
         """botocore's endpoint and config, as the options, the environment and the profile gave them."""
-        return self.retried(f"Cannot reach {bucket}", lambda: self._for_bucket(bucket), sends=False).meta
+        if bucket not in self._settings:
+            connect = functools.partial(sync, self._fs.loop, self._for_bucket, bucket)
+            self._settings[bucket] = self.retried(f"Cannot reach {bucket}", connect, sends=False).meta
+        return self._settings[bucket]
 
-    async def send(self, operation: str, bucket: str, **fields: Any) -> Any:
+    async def _send(self, operation: str, bucket: str, **fields: Any) -> Any:
         client = await self._for_bucket(bucket)
         model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation])
         accepted = {key: value for key, value in self._defaults.items() if key in model.input_shape.members}
         return await getattr(client, operation)(Bucket=bucket, **(accepted | fields))
 
+    def call(self, operation: str, bucket: str, **fields: Any) -> Any:
+        """One try."""
+        reply = sync(self._fs.loop, self._send, operation, bucket, **fields)
+        self._located.add(bucket)
+        return reply
+
+    def transfer(self, operation: str, bucket: str, body: memoryview | None = None, **fields: Any) -> Any:
+        """One try at a request that carries tensor data. Returns botocore's raw response."""
+        if bucket not in self._located:
+            with contextlib.suppress(botocore.exceptions.ClientError):  # The request itself meets any refusal again.
+                self.call("head_bucket", bucket)
+            self._located.add(bucket)
+
+        async def prepare() -> tuple[Wire, Any]:
+            client = await self._for_bucket(bucket)
+            verify = self._fs.client_kwargs.get("verify", self._fs.session.get_config_variable("ca_bundle"))
+            self._wire = self._wire or Wire(client.meta, verify)
+            return self._wire, await signed(client, lambda: self._send(operation, bucket, **fields))
+
+        wire, request = sync(self._fs.loop, prepare)
+        return wire.send(request, body)
+
     def _renew(self, stale: Any) -> None:
         """A new session reads the credentials afresh. Requests under way finish on the old one."""
         with self._renewing:
             if self._fs is stale:
-                self._fs = s3fs.S3FileSystem(**self._options)
+                self._fs, self._located = s3fs.S3FileSystem(**self._options), set()
 
-    def retried(self, failed: str, request: Callable[[], Awaitable[Value]], sends: bool = True) -> Value:
+    def retried(self, failed: str, request: Callable[[], Value], sends: bool = True) -> Value:
         """`failed` begins the message of an error."""
         attempt, given_up = 0, self._given_up
         while True:
@@ -108,7 +142,7 @@ class S3Client:
             filesystem, sent = self._fs, self._throttle.wait_for_turn()
             tries, remedy = _TRIES if self._answered else _TRIES_UNANSWERED, _CHECK_NETWORK
             try:
-                result: Value = sync(filesystem.loop, request)
+                result = request()
             except botocore.exceptions.ClientError as error:
                 self._answered, tries = True, _TRIES
                 status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)

@@ -16,6 +16,7 @@ class Request(NamedTuple):
     path: str
     headers: Message
     time: float
+    port: int
 
 
 @contextlib.contextmanager
@@ -43,7 +44,9 @@ def proxy(endpoint, fault=lambda request: None, delay=0.0, edit=lambda request, 
             if len(body) < length:  # The client was killed.
                 self.close_connection = True
                 return
-            request = Request(next(numbers), self.command, self.path, self.headers, time.monotonic())
+            request = Request(
+                next(numbers), self.command, self.path, self.headers, time.monotonic(), self.client_address[1]
+            )
             log.append(request)
             spoil = fault(request)
             time.sleep(delay)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -27,7 +28,7 @@ def find_minio():
 
 def _answers(url):
     try:
-        with urllib.request.urlopen(url, timeout=5):
+        with urllib.request.urlopen(url, timeout=5, context=ssl._create_unverified_context()):
             return True
     except urllib.error.HTTPError as refusal:  # Azurite has no page that needs no signature.
         return refusal.code == 400
@@ -58,10 +59,16 @@ def _serving(command, health_url, log, env):
 
 
 @contextlib.contextmanager
-def s3_server(folder, key=None, secret=None):
-    """Yields the endpoint of MinIO, or of moto where MinIO is not installed."""
+def s3_server(folder, key=None, secret=None, tls=False):
+    """Yields the endpoint of MinIO, or of moto where MinIO is not installed. `tls` writes certs/public.crt."""
     port = free_port()
-    endpoint = f"http://127.0.0.1:{port}"
+    endpoint = f"http{'s' * tls}://127.0.0.1:{port}"
+    if tls:
+        (folder / "certs").mkdir()
+        subject = ["-subj", "/CN=tests", "-addext", "subjectAltName=IP:127.0.0.1"]
+        files = ["-keyout", folder / "certs/private.key", "-out", folder / "certs/public.crt"]
+        command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files]
+        subprocess.run(command, check=True, capture_output=True)
     if minio := find_minio():
         command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder / "data")]
         command += ["--console-address", f"127.0.0.1:{free_port()}", "--certs-dir", str(folder / "certs")]
