@@ -136,3 +136,18 @@ def test_the_command_says_that_the_cost_is_a_score_and_why_it_fails(cli, tmp_pat
 def test_wrong_usage_names_the_flag(options, message, tmp_path):
     with pytest.raises(shardflow.UsageError, match=message):
         place_case(ISLANDS, tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_a_config_runs_the_flow_and_writes_the_same_files(prefect_api, cli, tmp_path):
+    place_case(ISLANDS, tmp_path / "direct", free_devices="0-3", launcher="torchrun")
+    config = {"flow": "place", "source": CASES / ISLANDS / "cluster.json", "ops": CASES / ISLANDS / "ops.json"}
+    config |= {
+        "destination": tmp_path / "flow",
+        "volumes": "paddle",
+        "free_devices": [0, 1, 2, 3],
+        "launcher": "torchrun",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config, default=str))
+    assert "a score" in cli("run", tmp_path / "config.json", env=os.environ | {"PREFECT_API_URL": prefect_api}).stdout
+    assert files_in(tmp_path / "flow") == files_in(tmp_path / "direct")

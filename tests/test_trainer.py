@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import fsspec
@@ -191,3 +192,13 @@ def test_real_paddle_trains_from_a_descriptor(tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx([3, -2], abs=1e-3)
     assert "the weights" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_flow_takes_a_typed_trainer_with_its_program(prefect_api, tmp_path):
+    script = "import shardflow, sys; print(shardflow.write_trainer(shardflow.read_trainer(sys.argv[1]), '.').flow_run)"
+    command = [sys.executable, "-c", script, DATA / "PipelineTrainer" / "desc.bin"]
+    environment = os.environ | {"PREFECT_API_URL": prefect_api}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, timeout=300)
+    assert done.stdout.startswith("trainer"), done.stderr
+    assert (tmp_path / "trainer_desc.bin").read_bytes() == command[-1].read_bytes()

@@ -55,9 +55,9 @@ class Cluster:
         return found
 
     def seconds_per_byte(self) -> NDArray[np.float64]:
-        bandwidth = self.bandwidth * 1e9
-        np.fill_diagonal(bandwidth, np.inf)
-        return 1 / bandwidth
+        slowness = 1e-9 / self.bandwidth
+        np.fill_diagonal(slowness, 0)
+        return slowness
 
     def describe_free(self) -> str:
         counts = (f"{len(devices)} on {host.name}" for host, devices in self.by_host(self.devices).items())
