@@ -1,5 +1,6 @@
 """From a checkpoint and a cluster file to a job that resumes."""
 
+import dataclasses
 import inspect
 import json
 import os
@@ -15,8 +16,11 @@ from safetensors.torch import load_file
 import shardflow
 from shardflow.checkpoint.topology import Topology
 from shardflow.formats.deepspeed.config import Config
-from shardflow.placement.traffic.estimate import Training
+from shardflow.formats.options import Reshape
+from shardflow.placement.cluster.files import read_cluster
+from shardflow.placement.traffic.estimate import Model, Training, estimated_traffic
 from shardflow.relaunching import job_config
+from shardflow.relaunching.sizes import choose_sizes
 from shardflow.transfer import stages
 from tests.support import cases
 from tests.support.buckets import download, upload
@@ -147,6 +151,15 @@ def test_model_parallel_sizes_stay_while_they_fit(case, gpus, options, sizes, tm
     for name, root in (("before", root_of(case)), ("after", tmp_path / "next")):
         shardflow.export(root, tmp_path / name)
     cases.assert_same_bits(cases.load_folder(tmp_path / "after"), cases.load_folder(tmp_path / "before"))
+
+
+def test_whole_experts_are_shared_out_over_the_tp_ranks_too(tmp_path):
+    old = Training(Topology(tp=2, dp=4), 1, 12, ep=4, whole_experts=True)
+    sizes = choose_sizes(old, Reshape(), 12, read_cluster(str(cluster_file(tmp_path)), None, {}), None)
+    assert (sizes.topology, sizes.ep, sizes.warnings) == (Topology(tp=2, dp=2), 4, [])
+    model = Model(0, 0, experts=8, hidden=4, layers=1, expert_layers=1, precision="float32", sequence_length=1)
+    sent = estimated_traffic(model, dataclasses.replace(old, topology=sizes.topology), None, "ring").sent
+    assert sent[0, 2] == sent[0, 3] == 4 * (6 * 4 * 4) / 2 / 4  # all-to-alls × activations / TP / EP
 
 
 def test_a_universal_checkpoint_is_loaded_as_one_and_relaunches_as_a_native_one(tmp_path):

@@ -1,6 +1,7 @@
 """Chooses a topology that fits the free GPUs and divides the global batch."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from shardflow.checkpoint.topology import Topology
@@ -27,8 +28,9 @@ def choose_sizes(old: Training, asked: Reshape, batch: int, cluster: Cluster, ra
     """`ranks` is the size of the job that --ops or --traces describe, if they are given."""
     free = len(cluster.devices)
     pp, tp, ep = _model_sizes(old, asked, cluster, min(ranks or free, free))
-    fitting = [dp for dp in divisors(batch, free // (pp * tp)) if dp % ep == 0]
-    most = free // (pp * tp) // ep * ep
+    unit = _least_dp(old, tp, ep)
+    fitting = [dp for dp in divisors(batch, free // (pp * tp)) if dp % unit == 0]
+    most = free // (pp * tp) // unit * unit
     dp = asked.dp or (max(ranks // (pp * tp), 1) if ranks else fitting[0] if fitting else most)
     sizes = Sizes(Topology(pp, tp, dp), ep)
     world = sizes.topology.world_size
@@ -39,8 +41,8 @@ def choose_sizes(old: Training, asked: Reshape, batch: int, cluster: Cluster, ra
         )
     if world > free:
         raise PlacementError(f"Too few free GPUs: {sizes.topology} needs {world:,}, and {cluster.describe_free()}.")
-    if dp % ep:
-        raise UsageError(f"--ep {ep} does not divide DP {dp}.")
+    if dp % unit:
+        raise UsageError(f"With EP {ep}, DP must be a multiple of {unit}, not {dp}. Give another --dp or --ep.")
     if batch % dp:
         kept = [f"--dp {other} keeps it, on {counted(other * pp * tp, 'GPU')}" for other in fitting[:3]]
         raise UsageError(
@@ -61,6 +63,11 @@ def choose_sizes(old: Training, asked: Reshape, batch: int, cluster: Cluster, ra
     return sizes
 
 
+def _least_dp(old: Training, tp: int, ep: int) -> int:
+    """EP divides the ranks that share out the experts."""
+    return ep // math.gcd(ep, tp) if old.whole_experts else ep
+
+
 def _near(batch: int, dp: int) -> list[int]:
     return [share * dp for share in (batch // dp, batch // dp + 1) if share]
 
@@ -70,11 +77,11 @@ def _model_sizes(old: Training, asked: Reshape, cluster: Cluster, gpus: int) -> 
     pp = asked.pp or (len(asked.stage_starts) if asked.stage_starts else None)
     axes = ((asked.tp, old.topology.tp), (asked.ep, old.ep), (pp, old.topology.pp))
     options = list(itertools.product(*([given] if given else divisors(before, before) for given, before in axes)))
-    options = [(tp, ep, pp) for tp, ep, pp in options if asked.ep or (asked.dp or ep) % ep == 0]
+    options = [(tp, ep, pp) for tp, ep, pp in options if asked.ep or (asked.dp or ep) % _least_dp(old, tp, ep) == 0]
     # A DP size that is asked for is no reason to split the model less.
-    fitting = [(tp, ep, pp) for tp, ep, pp in options if pp * tp * ep <= gpus]
+    fitting = [(tp, ep, pp) for tp, ep, pp in options if pp * tp * _least_dp(old, tp, ep) <= gpus]
     tp, ep, pp = fitting[0] if fitting else options[-1]
-    if pp * tp * ep > len(cluster.devices):
-        needs = f"PP {pp} × TP {tp}{f' with EP {ep}' * (ep > 1)} needs at least {pp * tp * ep:,}"
+    if (least := pp * tp * _least_dp(old, tp, ep)) > len(cluster.devices):
+        needs = f"PP {pp} × TP {tp}{f' with EP {ep}' * (ep > 1)} needs at least {least:,}"
         raise PlacementError(f"Too few free GPUs: {needs}, and {cluster.describe_free()}.")
     return pp, tp, ep

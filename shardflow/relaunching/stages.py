@@ -61,6 +61,7 @@ def prepare(job: RelaunchJob, cluster: Cluster, validated: stages.Validated) -> 
         ep=sizes.ep,
         zero_stage=asked.zero_stage or (old.zero_stage if config.stage is None else config.stage),
         global_batch=batch,
+        data_before_experts=bool(config.flag("use_data_before_expert_parallelism")),
         micro_steps=share // job_config.micro_batch(config, old, share),
     )
     file, changed = job_config.resuming_config(config, new, universal=asked.format == "universal")

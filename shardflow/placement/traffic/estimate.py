@@ -52,6 +52,8 @@ class Training:
     ep: int = 1
     #: Whether neighbouring data-parallel ranks hold the same experts.
     data_before_experts: bool = False
+    #: Whether experts stay whole under TP, and are shared out over its ranks too.
+    whole_experts: bool = False
 
 
 def model_of(validated: Validated) -> Model:
@@ -84,8 +86,15 @@ def training_of(validated: Validated) -> Training:
     if config:
         micro = config.count(batch.MICRO)
         steps = config.count(batch.STEPS) or (size and micro and size // (micro * checkpoint.topology.dp)) or 1
+    experts = checkpoint.experts
     return Training(
-        checkpoint.topology, checkpoint.stage, size, steps, checkpoint.experts.ep, checkpoint.experts.data_first
+        checkpoint.topology,
+        checkpoint.stage,
+        size,
+        steps,
+        experts.ep,
+        bool(experts.data_first),
+        experts.sliced is False,
     )
 
 
@@ -135,8 +144,13 @@ def _ops_of(rank: int, model: Model, training: Training, activations: float) -> 
         if 0 <= stage < topology.pp:
             yield Op(Kind.SEND, activations, peer=topology.rank(stage, tp, dp))
     if model.experts:
-        width = topology.dp // ep if training.data_before_experts else ep
-        near, far = replicas[dp - dp % width :][:width], replicas[dp % width :: width]
+        holders, index = replicas, dp
+        if training.whole_experts:  # Each TP rank then routes its own part of the tokens.
+            first, count = topology.rank(pp), topology.dp * topology.tp
+            holders, index = tuple(range(first, first + count)), rank - first
+            share, activations = share * topology.tp, activations / topology.tp
+        width = max(len(holders) // ep, 1) if training.data_before_experts else ep
+        near, far = holders[index - index % width :][:width], holders[index % width :: width]
         exchanging, copies = (far, near) if training.data_before_experts else (near, far)
         yield Op(Kind.ALL_TO_ALL, activations, exchanging, count=4 * model.expert_layers / topology.pp)
         yield from _data_parallel(copies, model.experts * share / ep, 0, training)
