@@ -76,31 +76,30 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `shardflow --help` does not wait for numpy.
-_HOMES = {
-    **dict.fromkeys(("export", "inspect", "read_tensor", "reshape"), "shardflow.api"),
-    **dict.fromkeys(("CheckpointInfo", "TensorInfo"), "shardflow.transfer.inspection"),
-    **dict.fromkeys(("Result", "ResultFile"), "shardflow.transfer.result"),
-    **dict.fromkeys(("run", "sweep", "serve"), "shardflow.verbs.run"),
-    **dict.fromkeys(("Outcome", "Outcomes"), "shardflow.sweeping.report"),
-    "notify": "shardflow.events",
-    "profile": "shardflow.verbs.profile",
-    "ProfileResult": "shardflow.profiling.result",
-    **dict.fromkeys(("PlacedRank", "PlacementResult"), "shardflow.placement.result"),
-    **dict.fromkeys(("read_trainer", "write_trainer"), "shardflow.verbs.trainer"),
-    "place": "shardflow.verbs.place",
-    "relaunch": "shardflow.verbs.relaunch",
-    "RelaunchResult": "shardflow.relaunching.result",
-    "TrainerResult": "shardflow.trainer.files",
-    "Topology": "shardflow.checkpoint.topology",
-    "Difference": "shardflow.transfer.checking.report",
-    "Verification": "shardflow.transfer.checking.report",
-    "Validation": "shardflow.transfer.checking.validation",
-    "MigratedFolder": "shardflow.transfer.migration.migration",
-    "Migration": "shardflow.transfer.migration.migration",
-    "migrate": "shardflow.verbs.migrate",
-    "validate": "shardflow.verbs.validate",
-    "verify": "shardflow.verbs.verify",
+_NAMES = {
+    "api": "export inspect read_tensor reshape",
+    "checkpoint.topology": "Topology",
+    "events": "notify",
+    "placement.result": "PlacedRank PlacementResult",
+    "profiling.result": "ProfileResult",
+    "relaunching.result": "RelaunchResult",
+    "sweeping.report": "Outcome Outcomes",
+    "trainer.files": "TrainerResult",
+    "transfer.checking.report": "Difference Verification",
+    "transfer.checking.validation": "Validation",
+    "transfer.inspection": "CheckpointInfo TensorInfo",
+    "transfer.migration.migration": "MigratedFolder Migration",
+    "transfer.result": "Result ResultFile",
+    "verbs.migrate": "migrate",
+    "verbs.place": "place",
+    "verbs.profile": "profile",
+    "verbs.relaunch": "relaunch",
+    "verbs.run": "run serve sweep",
+    "verbs.trainer": "read_trainer write_trainer",
+    "verbs.validate": "validate",
+    "verbs.verify": "verify",
 }
+_HOMES = {name: f"shardflow.{module}" for module, names in _NAMES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
 

@@ -1,15 +1,15 @@
 """The commands. Results go to standard output; progress, warnings and errors to standard error."""
 
-import importlib.util
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import shardflow
-from shardflow.cli import convert, output, run
+from shardflow.cli import convert, migrate, output, place, profile, relaunch, run, trainer, validate, verify
 from shardflow.errors import ShardflowError, UsageError
 
 app = typer.Typer(
@@ -36,13 +36,15 @@ def _common(
     pass
 
 
-for _command in (convert.demo, convert.inspect, convert.export, convert.reshape):
-    app.command()(_command)
-for _name in ("validate", "verify", "migrate", "profile", "place", "trainer", "relaunch"):
-    if importlib.util.find_spec(f"shardflow.cli.{_name}"):
-        app.command()(getattr(importlib.import_module(f"shardflow.cli.{_name}"), _name))
-for _verb in (run.run, run.sweep, run.serve, run.notify):
-    app.command()(_verb)
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Convert and move": (convert.demo, convert.inspect, convert.export, convert.reshape, migrate.migrate),
+    "Check": (validate.validate, verify.verify),
+    "Prepare the next run": (profile.profile, place.place, relaunch.relaunch, trainer.trainer),
+    "Run unattended": (run.run, run.sweep, run.serve, run.notify),
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
 
 
 def main() -> None:

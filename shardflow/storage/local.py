@@ -48,6 +48,8 @@ class LocalStore(Store):
             remedy = _REMEDIES.get(error.errno or 0, "")
             message = f"Cannot {action} {self.url(path)}: {error.strerror or error}. {remedy}"
             raise StorageError(message.strip()) from error
+        except UnicodeEncodeError:
+            raise StorageError(f"Cannot {action} {self.url(path)!a}: no file can have this name.") from None
 
     @contextlib.contextmanager
     def _opened(self, path: str, flags: int) -> Iterator[int]:

@@ -165,7 +165,7 @@ class S3Store(Store):
 
     def begin(self, path: str) -> str:
         fields = self._class if takes_storage_class(path) else {}
-        tries = []
+        tries: list[None] = []
 
         def create() -> Any:
             tries.append(None)

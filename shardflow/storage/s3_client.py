@@ -70,7 +70,7 @@ class S3Client:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         # Retries happen here alone: botocore's and s3fs's would multiply with them, and miss cut bodies.
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": 120}
+        config: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": 120}
         config |= {"connect_timeout": 10, **options.get("config_kwargs", {})}
         # A part's signed CRC32 already guards its body. Hashing it again costs both ends more than sending it does.
         config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}

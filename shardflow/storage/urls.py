@@ -14,8 +14,8 @@ from shardflow.storage.secrets import Secrets
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
 _PASSWORD = re.compile(r"://[^/:@]*:[^@]*@")
 _S3_CLIENT_OPTIONS = ("region_name", "verify")
-_TEXT_OPTIONS = ("key", "secret", "token", "password", "username", "profile", "account_key", "account_name")
-_TEXT_OPTIONS += ("sas_token", "client_secret", "kms_key")
+_TEXT_OPTIONS = {"key", "secret", "token", "password", "username", "profile", "account_key", "account_name"}
+_TEXT_OPTIONS |= {"sas_token", "client_secret", "kms_key"}
 _SERVICES = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _SIGNED = re.compile(
     r"(?i)^(https?|abfss?|az)://.*\?|://.*[?&][\w-]*(sig|signature|token|key|secret|password|credential)="
@@ -89,7 +89,7 @@ def _open_generic(url: str, scheme: str, options: dict[str, Any]) -> Store:
     from shardflow.storage.generic import GenericStore
 
     secrets, service = Secrets(options), _SERVICES.get(scheme)
-    storing = {key: options.pop(key) for key in ("kms_key", "storage_class") if key in options}
+    storing: dict[str, Any] = {key: options.pop(key) for key in ("kms_key", "storage_class") if key in options}
     if storing and not service:
         raise UsageError(f"{url} is on a store that takes no {' or '.join(storing)}.")
     try:
