@@ -113,6 +113,13 @@ ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
             None,
             id="a pipeline without ZeRO",
         ),
+        slow(
+            model("moe", "--stage", 0),
+            [job(dp=2, ep=2), job(dp=1, ep=1), job(dp=4, ep=4), job(dp=2, ep=2, zero_stage=1)],
+            None,
+            id="experts without ZeRO",
+        ),
+        slow(model("llama"), [job(), job(tp=2), job()], "preset: llama", id="tied head"),
         slow(model("megatron", "--stage", 0), [job(tp=2), job(tp=4), job(tp=4, dp=1)], None, id="TP without ZeRO"),
         slow(
             model("megatron", "--frozen"),

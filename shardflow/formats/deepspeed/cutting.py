@@ -129,6 +129,9 @@ def _padded_rows(source: DeepSpeedCheckpoint, rows: int, tp: int) -> tuple[int, 
             "If the job pads it for TP, give that in a --rules file: model: {vocab_size: N, vocab_multiple: N}"
         )
 
+    if args and saved is None and tp == source.topology.tp:
+        return rows, None
+
     def pad(size: int, ranks: int) -> int:
         return ceil_div(size, multiple * ranks) * multiple * ranks
 

@@ -10,7 +10,7 @@ from shardflow.checkpoint.experts import parse_expert
 from shardflow.checkpoint.merging import PerRank, state_of_rank
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
 from shardflow.checkpoint.pipeline import layer_prefix
-from shardflow.checkpoint.rank_files import expert_file_name, layer_file_name
+from shardflow.checkpoint.rank_files import expert_file_name, expert_optimizer_file_name, layer_file_name
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import Record
 from shardflow.errors import CheckpointError, UsageError
@@ -62,7 +62,7 @@ class Division:
         self.pipeline = choose_stages(source, options, target, numels)
         self.topology = Topology(len(self.pipeline.starts) if self.pipeline else 1, tp, target.ranks)
         self._same_stages = is_unchanged(source.pipeline, self.pipeline)
-        self._moves_state = self.cut.anew or not self._same_stages or source.tp_replicas is not None
+        self._moves_state = bool(self.cut.anew or not self._same_stages or source.tp_replicas or self.experts.counts)
         self._refuse_unusable()
         self._reseeder = client_state.Reseeder(source.sources, store)
         self._buffers = list(
@@ -81,7 +81,7 @@ class Division:
     def _refuse_unusable(self) -> None:
         source = self._source
         has_optimizer = any(base.model_state.get("optimizer") is not None for base in self._bases)
-        if self._target.partitioned or self.experts.counts or (has_optimizer and self._moves_state):
+        if self._target.partitioned or (has_optimizer and self._moves_state):
             for base in self._bases:
                 base.require_optimizer()
         if self.topology.tp != source.topology.tp and any(map(is_muon, source.groups)):
@@ -131,7 +131,9 @@ class Division:
         if self.pipeline:
             prefixes = set(self.pipeline.prefixes(stage))
             names = [name for name in names if layer_prefix(name) in prefixes and self.pipeline.is_on(name, stage)]
-        rank = dataclasses.replace(source, stage=self._target.stage, ranks=[], shards={}, tensors={})
+        rank = dataclasses.replace(
+            source, stage=self._target.stage, experts=self.experts, ranks=[], shards={}, tensors={}
+        )
         for shards in (shards for name in names for shards in self._by_name[name]):
             rank.add(shards[tp_rank])
         held = set(names)
@@ -156,10 +158,14 @@ class Division:
             state["args"] = client_state.updated_args(state["args"], self.topology, ep, self._padded_rows)
             if args.get("data_parallel_random_init") and state.get("rng_state"):
                 state["rng_state"] = client_state.dealt_random_states(state["rng_state"], self.topology.dp)
-        if not self._target.partitioned and self._moves_state and state.get("optimizer") is not None:
-            state["optimizer"] = plain_optimizer(state["optimizer"], rank)
         rank.model_state = state
-        return Rank(rank, tp_rank, self._place_weights(rank, stage, tp_rank))
+        files = self._place_weights(rank, stage, tp_rank)
+        if not self._target.partitioned and self._moves_state and (saved := state.get("optimizer")) is not None:
+            state["optimizer"] = plain_optimizer(saved, rank, 0)
+            for ep_rank in range(self.experts.ep if state.get("num_experts") else 0):
+                name = expert_optimizer_file_name(ep_rank, stage * self.topology.tp + tp_rank)
+                files[name] = {"optimizer": plain_optimizer(saved, rank, ep_rank)}
+        return Rank(rank, tp_rank, files)
 
     def _groups(self, stage: int, base: DeepSpeedCheckpoint) -> list[ParameterGroup]:
         if self.pipeline is None:

@@ -1,14 +1,22 @@
 """Works out a mixture of experts from its expert files and its optimizer's groups."""
 
+import copy
 import dataclasses
 import math
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardflow.checkpoint.experts import Experts, parse_expert
 from shardflow.checkpoint.model import ParameterGroup, Role
-from shardflow.checkpoint.rank_files import expert_file_name, parse_rank_file
+from shardflow.checkpoint.rank_files import (
+    RankFile,
+    expert_file_name,
+    expert_optimizer_file_name,
+    model_file_name,
+    parse_rank_file,
+)
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import as_shape, same
 from shardflow.errors import CheckpointError, UnsupportedError
@@ -16,11 +24,96 @@ from shardflow.formats.deepspeed import rank_state
 from shardflow.formats.deepspeed.architecture import saved_args
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
+from shardflow.formats.deepspeed.rank_state import RankFiles
 from shardflow.formats.deepspeed.rules import GivenRules
+from shardflow.formats.deepspeed.sampling import rounds_to
 from shardflow.formats.torch_archive.reader import Archive
+from shardflow.storage.base import Store
+
+_GATE = "gate.wg.weight"
 
 
-def read_experts(
+def gather_experts(
+    url: str,
+    topology: Topology,
+    states: Sequence[dict[str, Any]],
+    ranks: Sequence[RankFiles],
+    archives: Sequence[Archive],
+    given: GivenRules,
+) -> Experts:
+    """Add every expert to its stage's `states`, and tell `ranks` where their optimizer state is."""
+    if ranks[0].models[0].name != model_file_name(None):
+        raise UnsupportedError(f"{url} has experts under ZeRO-3, which is not supported.")
+    plain = {file: one for one in archives if (file := parse_rank_file(one.name)) and file.ep_rank is not None}
+    weights = [archive for archive in archives if archive.name.endswith("model_states.pt")]
+    optimizers = [rank.optimizers for rank in ranks]
+    experts, modules = _read_experts(url, topology, states, weights, optimizers, given)
+    unpartitioned = states[0].get("param_shapes") is None and not optimizers[0]
+    if unpartitioned and (plain or states[0].get("optimizer")):
+        size = _plain_ep(states[0], plain)
+        experts = dataclasses.replace(experts, sizes={layer: min(size, n) for layer, n in experts.counts.items()})
+        if topology.tp > 1 and not experts.sliced:
+            raise UnsupportedError(f"{url} has whole experts under TP and no ZeRO, which is not supported.")
+        wanted = [[expert_optimizer_file_name(ep, mp) for ep in range(size)] for mp in range(len(ranks))]
+        saved = {archive.name: archive.value["optimizer"] for archive in plain.values()}
+        wanted = [names if module else [] for names, module in zip(wanted, modules, strict=True)]
+        rank_state.refuse_missing(url, [name for names in wanted for name in names if name not in saved])
+        if any(count % experts.sizes[layer] for layer, count in experts.counts.items()):
+            rank_state.refuse_missing(url, [expert_optimizer_file_name(size, 0)])
+        for rank, names in zip(ranks, wanted, strict=True):
+            rank.expert_optimizers = [saved[name] for name in names]
+    for index, (state, module) in enumerate(zip(states, modules, strict=True)):
+        if module:
+            state["module"] = _with_experts(state["module"], module)
+            state["buffer_names"] = experts.of_all_ranks(state.get("buffer_names") or ())
+            if frozen := state.get("frozen_param_shapes"):
+                state["frozen_param_shapes"] = {n: frozen[experts.local_name(n)] for n in experts.of_all_ranks(frozen)}
+        ranks[index].experts = experts
+        ranks[index].holders = _holders(experts, topology, optimizers, index)
+    return experts
+
+
+def _plain_ep(state: dict[str, Any], files: Iterable[RankFile]) -> int:
+    """Without ZeRO only the files show EP, and the groups' names if the job split its groups."""
+    saved = state.get("optimizer") or {}
+    names = (str(group.get("name")) for group in saved.get("optimizer_state_dict", saved).get("param_groups", ()))
+    named = [int(match[1]) for name in names if (match := re.fullmatch("ep_size_([0-9]{1,5})", name))]
+    return max([1, *named, *((file.ep_rank or 0) + 1 for file in files)])
+
+
+def _with_experts(module: dict[str, Any], experts: dict[str, Any]) -> dict[str, Any]:
+    """In the model's order, where a layer's experts follow its gate."""
+    merged = copy.copy(module)
+    merged.clear()
+    for key, value in module.items():
+        merged[key] = value
+        if key.endswith(_GATE):
+            merged.update({name: one for name, one in experts.items() if name.startswith(key.removesuffix(_GATE))})
+    merged.update(experts)
+    return merged
+
+
+def _holders(
+    experts: Experts, topology: Topology, optimizers: Sequence[Sequence[Archive]], mp_rank: int
+) -> dict[int, list[list[Archive]]]:
+    """For each EP size and each of its ranks, the files that hold the partitions of those experts."""
+    stage, own = divmod(mp_rank, topology.tp)
+    holders: dict[int, list[list[Archive]]] = {}
+    for size in set(experts.sizes.values()):
+        if experts.ranks(topology) % size:
+            raise CheckpointError(f"The experts are shared out over {size} ranks, of {topology}.\n{rank_state.DAMAGED}")
+        placed = sorted(
+            (experts.place(topology, dp_rank, tp_rank, size), tp_rank, dp_rank)
+            for tp_rank in ([own] if experts.sliced else range(topology.tp))
+            for dp_rank in range(len(optimizers[mp_rank]))
+        )
+        holders[size] = [[] for _ in range(size)]
+        for (ep_rank, _), tp_rank, dp_rank in placed:
+            holders[size][ep_rank].append(optimizers[stage * topology.tp + tp_rank][dp_rank])
+    return holders
+
+
+def _read_experts(
     url: str,
     topology: Topology,
     states: Sequence[dict[str, Any]],
@@ -149,11 +242,14 @@ def join_chunks(rank: DeepSpeedCheckpoint, experts: Experts) -> None:
     rank.groups = [ParameterGroup(experts.of_all_ranks(group.names), group.settings) for group in groups]
 
 
-def check_placement(url: str, experts: Experts, agrees: Callable[[str], bool], names: Sequence[str]) -> None:
+def check_placement(rank: DeepSpeedCheckpoint, experts: Experts, store: Store) -> None:
     """A config that was given as a path does not say which ranks hold which experts, but the values do."""
-    second = next((name for name in names if experts.size_of([name]) > 1 and experts.is_on(name, 1)), None)
-    if experts.data_first is None and second and not agrees(second):
+    masters = (one for one in rank.with_role(Role.MASTER) if experts.size_of([one.name]) > 1)
+    master = next((one for one in masters if experts.is_on(one.name, 1)), None)
+    if experts.data_first is not None or master is None:
+        return
+    if not rounds_to(master, rank.tensors[Role.WEIGHT, master.name, ""], rank.sources, store):
         raise UnsupportedError(
-            f"In {url}, the master of {second} is not on the rank that usually holds it.\n"
+            f"In {rank.url}, the master of {master.name} is not on the rank that usually holds it.\n"
             "If the job set use_data_before_expert_parallelism, say so in a --rules file: experts: {data_first: true}"
         )

@@ -22,6 +22,10 @@ def choose_experts(source: DeepSpeedCheckpoint, options: ReshapeOptions, tp: int
         return old
     if target.stage == 3:
         raise CheckpointError("DeepSpeed cannot run its MoE layer under ZeRO stage 3. Use stage 1 or 2.")
+    if target.partitioned and any(len({not parse_expert(name) for name in g.names}) > 1 for g in source.groups):
+        raise CheckpointError(
+            f"{source.url} keeps experts and other parameters in one group, which ZeRO cannot. Keep the stage."
+        )
     new = dataclasses.replace(old, sizes=old.sizes if ep == old.ep else dict.fromkeys(old.sizes, ep))
     if options.ds_config:
         new = dataclasses.replace(new, data_first=bool(options.ds_config.flag("use_data_before_expert_parallelism")))
@@ -31,6 +35,8 @@ def choose_experts(source: DeepSpeedCheckpoint, options: ReshapeOptions, tp: int
             "The experts are cut for TP, as with enable_expert_tensor_parallelism. "
             "For a job that keeps them whole, say so in a --rules file: experts: {tensor_parallel: false}"
         )
+    if tp > 1 and not new.sliced and not target.partitioned:
+        raise CheckpointError("Whole experts under TP can be written only for ZeRO. Use --zero-stage 1.")
     ranks = new.ranks(Topology(1, tp, target.ranks))
     problems = [
         f"{counted(count, 'expert')}: {some((f'{layer}*' for layer in new.counts if new.counts[layer] == count), 200)}"
@@ -77,7 +83,7 @@ def local_groups(groups: list[ParameterGroup], experts: Experts, numels: Mapping
         if re.fullmatch("ep_size_[0-9]+", str(settings.get("name"))):
             settings["name"] = f"ep_size_{experts.size_of(group.names)}"
         for name in (name for name in group.names if experts.is_on(name, 0)):
-            if chunk is None or size + numels[name] > experts.max_group:
+            if chunk is None or (settings.get("moe") and size + numels[name] > experts.max_group):
                 chunk, size = ParameterGroup([], settings), 0
                 result.append(chunk)
             chunk.names.append(name)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardflow.checkpoint.experts import NO_EXPERTS, Experts, parse_expert
+from shardflow.checkpoint.experts import parse_expert
 from shardflow.checkpoint.merging import state_of_rank
 from shardflow.checkpoint.model import ParameterGroup, Role, Sources
 from shardflow.checkpoint.rank_files import optimizer_file_name
 from shardflow.checkpoint.topology import Topology
-from shardflow.checkpoint.values import Record
+from shardflow.checkpoint.values import Record, View
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed import rank_state
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
@@ -19,6 +19,7 @@ from shardflow.formats.deepspeed.expert_files import join_chunks
 from shardflow.formats.deepspeed.group_settings import GivenGroups, apply_given
 from shardflow.formats.deepspeed.module import module_views, parameter_views, read_module, read_shapes
 from shardflow.formats.deepspeed.partitions import Holder, Shapes, read_partitions
+from shardflow.formats.deepspeed.rank_state import RankFiles
 from shardflow.formats.deepspeed.rules import GivenRules
 from shardflow.formats.deepspeed.stage0 import read_stage0
 from shardflow.formats.torch_archive.reader import Archive
@@ -38,19 +39,6 @@ class ReadOptions:
     per_rank_state: Sequence[str] = ()
     param_groups: GivenGroups | None = None
     rules: GivenRules = field(default_factory=GivenRules)
-
-
-@dataclass
-class RankFiles:
-    """Each list is by data-parallel rank."""
-
-    models: list[Archive]
-    optimizers: list[Archive]
-    experts: Experts = NO_EXPERTS
-    #: For each EP size and each of its ranks, the optimizer files that hold those experts.
-    holders: dict[int, list[list[Archive]]] = field(default_factory=dict)
-    #: Tied parameters whose working weights are an earlier stage's.
-    stale: set[str] = field(default_factory=set)
 
 
 def check_optimizer_files(url: str, model: Archive, files: Sequence[Entry], mp_ranks: int) -> None:
@@ -87,8 +75,8 @@ def read_rank(root: Store, tag: str, sources: Sources, files: RankFiles, options
         raise CheckpointError(f"{url}/{archives[0].name} lists no parameters for ZeRO's files.\n{rank_state.DAMAGED}")
     else:
         weights = parameter_views(checkpoint, views)
-        read_stage0(checkpoint, weights, given, root, files.stale)
-        names = [name for group in checkpoint.groups for name in group.names] or weights
+        _read_unpartitioned(checkpoint, files, weights, given, root)
+        names = files.experts.of_all_ranks(name for group in checkpoint.groups for name in group.names) or weights
         trained = {name: weights[name].shape for name in names}
     read_module(checkpoint, archives, views, trained)
     if files.experts.counts:
@@ -116,6 +104,19 @@ def start(
         config=Config(config, f"the config saved in {url}") if isinstance(config, dict) else None,
         stage=0 if archives[0].name.startswith("mp_rank") else 3,
     )
+
+
+def _read_unpartitioned(
+    checkpoint: DeepSpeedCheckpoint, files: RankFiles, weights: dict[str, View], given: GivenGroups | None, root: Store
+) -> None:
+    """With experts each EP rank has an optimizer. The first is read last, so that its groups and other state stay."""
+    experts = files.experts
+    if not files.expert_optimizers:
+        read_stage0(checkpoint, weights, given, root, files.stale)
+    for ep_rank, saved in reversed(list(enumerate(files.expert_optimizers))):
+        checkpoint.model_state["optimizer"], checkpoint.groups = saved, []
+        own = {name: view for name, view in weights.items() if experts.is_on(name, ep_rank)}
+        read_stage0(checkpoint, own, given and given.among(own), root, files.stale)
 
 
 def _name_groups(checkpoint: DeepSpeedCheckpoint, shapes: list[Shapes]) -> None:

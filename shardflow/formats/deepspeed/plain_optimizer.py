@@ -11,8 +11,8 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.torch_archive.writer import NewStorage
 
 
-def plain_optimizer(saved: Mapping[str, Any], rank: DeepSpeedCheckpoint) -> dict[str, Any]:
-    """In the form of `saved`, for the tensors and groups of `rank`."""
+def plain_optimizer(saved: Mapping[str, Any], rank: DeepSpeedCheckpoint, ep_rank: int) -> dict[str, Any]:
+    """In the form of `saved`, for the tensors and groups of `rank` and the experts of `ep_rank`."""
     flat = "fp32_groups_flat" in saved
     keys: dict[str, list[str]] = {}
     for tensor in rank.with_role(Role.STATE):
@@ -25,7 +25,8 @@ def plain_optimizer(saved: Mapping[str, Any], rank: DeepSpeedCheckpoint) -> dict
 
     state, groups, masters, count = {}, [], [], 0
     for group in rank.groups:
-        units = [group.names] if flat else [[name] for name in group.names]
+        own = [rank.experts.global_name(name, ep_rank) for name in group.names]
+        units = [own] if flat else [[name] for name in own]
         for index, names in enumerate(units, count):
             tensors = {key: record(Role.STATE, names, key) for key in keys.get(names[0], ())}
             if entry := copy.deepcopy(rank.scalars.get(names[0], {})) | tensors:

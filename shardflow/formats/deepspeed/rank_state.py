@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from shardflow.checkpoint.experts import NO_EXPERTS, Experts
 from shardflow.checkpoint.merging import KeyPath, Mismatch, Rule, format_path, merge_states
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
@@ -27,6 +29,21 @@ _RANK_OWN_OPTIMIZER_KEYS = ("group_paddings", "param_slice_mappings")
 _RANK_OWN_NAME = re.compile(r"(?i)(^|[^a-z])(rng|prng|random|sampler|data_?loader|generator)s?([^a-z]|$)")
 STALE = "An older save with more ranks probably used the same tag. Move its files away."
 DAMAGED = "The files come from different saves or runs, or one is damaged. Restore them from one save."
+
+
+@dataclass
+class RankFiles:
+    """The files of one model-parallel rank, by data-parallel rank."""
+
+    models: list[Archive]
+    optimizers: list[Archive]
+    experts: Experts = NO_EXPERTS
+    #: For each EP size and each of its ranks, the optimizer files that hold those experts.
+    holders: dict[int, list[list[Archive]]] = field(default_factory=dict)
+    #: Without ZeRO, each EP rank's optimizer.
+    expert_optimizers: list[Any] = field(default_factory=list)
+    #: Tied parameters whose working weights are an earlier stage's.
+    stale: set[str] = field(default_factory=set)
 
 
 def check_ranks(url: str, names: Sequence[str], dp: int, mp: int, example: str, remedy: str = "") -> None:

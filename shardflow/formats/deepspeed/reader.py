@@ -1,26 +1,26 @@
 """Reads a DeepSpeed checkpoint's headers into the model, and refuses what does not add up."""
 
+import copy
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import Any
 
 from shardflow.checkpoint.experts import NO_EXPERTS, Experts
-from shardflow.checkpoint.model import Role, SourceFile, Sources
+from shardflow.checkpoint.model import SourceFile, Sources
 from shardflow.checkpoint.pipeline import Pipeline, layer_prefix
-from shardflow.checkpoint.rank_files import model_file_name, parse_rank_file
+from shardflow.checkpoint.rank_files import model_file_name
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import as_view, same
-from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
+from shardflow.errors import CheckpointError, IncompleteCheckpointError
 from shardflow.formats.deepspeed import expert_files, rank_state
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.discovery import Found
 from shardflow.formats.deepspeed.joining import join_ranks
 from shardflow.formats.deepspeed.layer_files import read_pipeline
 from shardflow.formats.deepspeed.module import entries
-from shardflow.formats.deepspeed.mp_rank import RankFiles, ReadOptions, check_optimizer_files, read_rank
+from shardflow.formats.deepspeed.mp_rank import ReadOptions, check_optimizer_files, read_rank
+from shardflow.formats.deepspeed.rank_state import RankFiles
 from shardflow.formats.deepspeed.rules import attach_rules
-from shardflow.formats.deepspeed.sampling import rounds_to
 from shardflow.formats.deepspeed.sizes import by_mp_rank, held_by_stage, model_parallel_topology
 from shardflow.formats.findings import expecting
 from shardflow.formats.torch_archive.reader import Archive, open_archives
@@ -67,7 +67,7 @@ def _read(root: Store, found: Found, options: ReadOptions) -> DeepSpeedCheckpoin
     whole.tensors, whole.aliases, whole.scalars, whole.working_dtypes = {}, {}, {}, {}
     whole.shards, whole.replicas = {}, []
     for rank in read if experts.counts else ():
-        _check_experts(root, found, rank, experts, options)
+        expert_files.check_placement(rank, experts, root)
     join_ranks(whole, root, options.rules)
     return whole
 
@@ -86,28 +86,11 @@ def _gather_modules(
     """Give each rank's model files the whole of its `module`, so that it reads like a job of its own."""
     url, tp = root.url(found.tag), topology.tp
     states = [dict(rank.models[0].value) for rank in ranks]
-    weights = [file for file in found.expert_files if file.name.endswith("model_states.pt")]
-    archives = open_archives(root, [*found.layer_files, *weights], sources)
+    archives = open_archives(root, [*found.layer_files, *found.expert_files], sources)
     rank_state.check_names(url, archives)
     layers, experts = archives[: len(found.layer_files)], NO_EXPERTS
     if found.expert_files or any(state.get("num_experts") for state in states):
-        if ranks[0].models[0].name != model_file_name(None):
-            raise UnsupportedError(f"{url} has experts under ZeRO-3, which is not supported.")
-        optimizers = [rank.optimizers for rank in ranks]
-        experts, modules = expert_files.read_experts(
-            url, topology, states, archives[len(layers) :], optimizers, options.rules
-        )
-        for index, (state, module) in enumerate(zip(states, modules, strict=True)):
-            if module:
-                state["module"] = state["module"].copy()
-                state["module"].update(module)
-                state["buffer_names"] = experts.of_all_ranks(state.get("buffer_names") or ())
-                if frozen := state.get("frozen_param_shapes"):
-                    state["frozen_param_shapes"] = {
-                        n: frozen[experts.local_name(n)] for n in experts.of_all_ranks(frozen)
-                    }
-            ranks[index].experts = experts
-            ranks[index].holders = _holders(experts, topology, optimizers, index)
+        experts = expert_files.gather_experts(url, topology, states, ranks, archives[len(layers) :], options.rules)
     pipeline = None
     in_layers = bool(experts.counts) and all(map(layer_prefix, states[0]["module"] or ()))
     if topology.pp > 1 or states[0]["module"] is None or in_layers:
@@ -123,26 +106,6 @@ def _gather_modules(
             _restore_ties(state, states[0])
             rank.models = [dataclasses.replace(rank.models[0], value=state)]
     return pipeline, experts
-
-
-def _holders(
-    experts: Experts, topology: Topology, optimizers: Sequence[Sequence[Archive]], mp_rank: int
-) -> dict[int, list[list[Archive]]]:
-    """For each EP size and each of its ranks, the files that hold the partitions of those experts."""
-    stage, own = divmod(mp_rank, topology.tp)
-    holders: dict[int, list[list[Archive]]] = {}
-    for size in set(experts.sizes.values()):
-        if experts.ranks(topology) % size:
-            raise CheckpointError(f"The experts are shared out over {size} ranks, of {topology}.\n{rank_state.DAMAGED}")
-        placed = sorted(
-            (experts.place(topology, dp_rank, tp_rank, size), tp_rank, dp_rank)
-            for tp_rank in ([own] if experts.sliced else range(topology.tp))
-            for dp_rank in range(len(optimizers[mp_rank]))
-        )
-        holders[size] = [[] for _ in range(size)]
-        for (ep_rank, _), tp_rank, dp_rank in placed:
-            holders[size][ep_rank].append(optimizers[stage * topology.tp + tp_rank][dp_rank])
-    return holders
 
 
 def _deal_layers(pipeline: Pipeline, tp: int, states: list[dict[str, Any]], ranks: list[RankFiles]) -> None:
@@ -167,22 +130,7 @@ def _deal_layers(pipeline: Pipeline, tp: int, states: list[dict[str, Any]], rank
 
 def _restore_ties(state: dict[str, Any], first: dict[str, Any]) -> None:
     """These files are saved with every tensor cloned, so a tie shows only in the record of it."""
-    module = state["module"] = state["module"].copy()
+    module = state["module"] = copy.copy(state["module"])
     for alias, name in {**(first.get("shared_params") or {}), **(state.get("shared_params") or {})}.items():
         if alias in module and name in module and same(module[alias], module[name]):
             module[alias] = module[name]
-
-
-def _check_experts(
-    root: Store, found: Found, rank: DeepSpeedCheckpoint, experts: Experts, options: ReadOptions
-) -> None:
-    def agrees(name: str) -> bool:
-        return rounds_to(rank.tensors[Role.MASTER, name, ""], rank.tensors[Role.WEIGHT, name, ""], rank.sources, root)
-
-    if any((file := parse_rank_file(entry.name)) and file.ep_rank is not None for entry in found.expert_files):
-        rank.optimizer_problem = (
-            f"{rank.url} has experts and was saved without ZeRO. Its optimizer state has no names, and is not read."
-        )
-        if rank.precision != "float32" and not options.working_weights:
-            rank.masters_problem = f"{rank.optimizer_problem}\nExport the 16-bit weights with --working-weights."
-    expert_files.check_placement(rank.url, experts, agrees, [tensor.name for tensor in rank.with_role(Role.MASTER)])
