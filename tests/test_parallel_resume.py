@@ -132,8 +132,10 @@ ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
         ),
         *(
             slow(hf(name, pad_token_id=0), [job(), job(tp=2), job()], f"preset: {name.lower()}", id=name.lower())
-            for name in ("Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Phi3")
+            for name in ("Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2")
         ),
+        # DeepSpeed refuses the plan that transformers has for it, and splits it by its own rules without one.
+        slow(hf("Phi3", pad_token_id=0, base_model_tp_plan=None), [job(), job(tp=2), job()], "preset: phi3", id="phi3"),
     ],
 )
 def test_a_chain_of_jobs(oracle, tmp_path, common, jobs, rules):

@@ -126,6 +126,18 @@ def test_autotp_shards_that_no_rule_describes_are_refused(tmp_path):
         shardflow.export(root, tmp_path / "out")
 
 
+def test_copies_are_not_joined_on_a_preset_s_word(tmp_path):
+    model = lookalikes.megatron_llama(tp=2)
+    head = model.head["weight"][1] = model.head["weight"][0]
+    root = model.save(tmp_path / "source")
+    with pytest.raises(
+        shardflow.CheckpointError, match=r"same values: language_model\.output_layer\.weight"
+    ) as refusal:
+        shardflow.export(root, tmp_path / "out")
+    shardflow.export(root, tmp_path / "out", rules=rules_file(tmp_path, str(refusal.value).split("as in: ")[1]))
+    assert torch.equal(load_folder(tmp_path / "out")["language_model.output_layer.weight"], head)
+
+
 @pytest.fixture
 def drifted(tmp_path):
     """The first norm's master is 1 higher on TP rank 1."""

@@ -79,6 +79,8 @@ class Rules:
     splits: dict[str, Split] = field(default_factory=dict)
     #: The tensors that have no rule, each with what is lacking, if more than a rule is.
     unknown: dict[str, str] = field(default_factory=dict)
+    #: The tensors that only a preset says are split.
+    presumed: list[str] = field(default_factory=list)
     #: `megatron` or `neox`, if the checkpoint holds its args.
     framework: str | None = None
     autotp: bool = False

@@ -1,18 +1,22 @@
-"""Checks that tensor-parallel ranks hold equal copies of what they do not split."""
+"""Checks split rules against values: replicas must be equal, and shards must not be."""
+
+import re
 
 import numpy as np
 
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
+from shardflow.checkpoint.splits import Kind
 from shardflow.errors import UnsupportedError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.storage.base import Store
-from shardflow.text import MIB
+from shardflow.text import MIB, some
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.reads import read_elements
 
 #: A comparison holds four times as much, and `REQUESTS_AT_ONCE` of them run together.
 _COMPARED_AT_ONCE = MIB
+_SAMPLE_ELEMENTS = 4096
 
 
 def differing_replicas(checkpoint: Checkpoint, store: Store, optimizer: bool = True) -> list[str]:
@@ -45,7 +49,33 @@ def differing_replicas(checkpoint: Checkpoint, store: Store, optimizer: bool = T
     ]
 
 
+def _copies_taken_for_shards(checkpoint: DeepSpeedCheckpoint, store: Store) -> list[str]:
+    """Forks and releases differ in what they split. The start of one matrix of each kind shows it."""
+    best, kinds = checkpoint.state_dict(), dict[str, list[str]]()
+    for name in checkpoint.rules.presumed if checkpoint.shards and checkpoint.topology.tp > 1 else ():
+        if len(best[name].shape) > 1 and checkpoint.rules.splits[name].kind is Kind.SPLIT:
+            kinds.setdefault(re.sub("[0-9]+", "", name), []).append(name)
+
+    def are_copies(names: list[str]) -> bool:
+        first, second, *_ = checkpoint.shards[best[names[0]].role, names[0], ""]
+        count = min(first.numel, _SAMPLE_ELEMENTS)
+        if first.shape != second.shape or not count:
+            return False
+        one, other = (read_elements(checkpoint.sources, shard, 0, count, store)[0] for shard in (first, second))
+        values = one.reshape(count, -1)
+        return np.array_equal(one, other) and bool((values != values[0]).any())
+
+    found = zip(kinds.values(), in_parallel(are_copies, kinds.values()), strict=True)
+    return [name for names, copies in found if copies for name in names]
+
+
 def check_replicas(checkpoint: Checkpoint, store: Store, optimizer: bool = True) -> None:
+    if isinstance(checkpoint, DeepSpeedCheckpoint) and (names := _copies_taken_for_shards(checkpoint, store)):
+        raise UnsupportedError(
+            f"The preset splits these tensors, but the tensor-parallel ranks of {checkpoint.url} hold the same values: "
+            f"{some(names, 200)}.\nSay what they are in a --rules file, as in: "
+            f"rules: [{{match: '{re.escape(names[0])}', rule: replicated}}]"
+        )
     if lines := differing_replicas(checkpoint, store, optimizer):
         raise UnsupportedError(
             "\n  ".join([f"In {checkpoint.url}, tensors that every tensor-parallel rank holds whole differ:", *lines])

@@ -106,7 +106,8 @@ def find_rules(checkpoint: DeepSpeedCheckpoint, shapes: Shapes, tp: int, root: S
     general = [rule for file in presets for rule in file.rules]
     for name in shapes:
         mine = _match(own.rules, [name, *second_names.get(name, ())], facts)
-        found = mine or _combined(recorded.rule(name), _match(general, [name], facts))
+        on_record = recorded.rule(name)
+        found = mine or _combined(on_record, _match(general, [name], facts))
         if recorded.is_vocabulary(name) or (isinstance(found, Split) and found.vocabulary):
             rules.vocabularies.append(name)
         if not isinstance(found, Split):
@@ -115,6 +116,8 @@ def find_rules(checkpoint: DeepSpeedCheckpoint, shapes: Shapes, tp: int, root: S
         if rules.autotp and found.widths and found.heads is None and not _NOT_BY_HEAD.search(name):
             kv_heads = facts.get("kv_heads") or 0
             found = replace(found, heads=None if kv_heads and sum(map(sum, found.widths)) % kv_heads else kv_heads)
+        if found.kind is Kind.SPLIT and not (mine or on_record):
+            rules.presumed.append(name)
         rules.splits[name] = replace(found, grain=grain)
     names = [*shapes, *checkpoint.aliases]
     if idle := [one for rule in own.rules for one in rule.match if not any(re.fullmatch(one, name) for name in names)]:
