@@ -48,7 +48,7 @@ class Recorder(TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         if self.state is None:
             engine = self.trainer.model_wrapped
-            self.state = oracle.local_state(engine, argparse.Namespace(optimizer="adamw", ep=1, tp=1, model="llama"))
+            self.state = oracle.local_state(engine, argparse.Namespace(optimizer="adamw", ep=1, ep_rank=0))
             groups = oracle.inner_optimizer(engine).param_groups
             self.case = dict(
                 step=state.global_step,
