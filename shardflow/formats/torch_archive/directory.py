@@ -85,15 +85,20 @@ def read_directory(reader: HeaderReader, size: int) -> tuple[str, dict[str, Chec
         raise UnsupportedError(f"it was compressed after it was saved; {_SAVE_AGAIN}")
     if not infos or infos[0].header_offset < 0:
         raise CheckpointError("its zip directory does not match its content")
-    limits = [*(info.header_offset for info in infos[1:]), end]
-    records = {}
+    folder = infos[0].filename.partition("/")[0]
+    # ZeRO-3's model files hold an empty record for each parameter. Those need no place.
+    names = (info.filename.partition("/")[2] for info in infos if not info.file_size)
+    records = {name: Checksum(0, 0, 0, name) for name in names}
+    ends = [*(info.header_offset for info in infos[1:]), end]
+    limits = [limit for info, limit in zip(infos, ends, strict=True) if info.file_size]
+    infos = [info for info in infos if info.file_size]
     for info, offset, limit in zip(infos, _data_offsets(reader, infos, limits), limits, strict=True):
         name = info.filename.partition("/")[2]
         if offset + info.file_size > limit:
             raise CheckpointError(f"its record {name} overlaps the next one")
         # torch writes zeros when it is told not to compute CRCs.
-        records[name] = Checksum(offset, info.file_size, info.CRC if info.CRC or not info.file_size else None, name)
-    return infos[0].filename.partition("/")[0], records
+        records[name] = Checksum(offset, info.file_size, info.CRC or None, name)
+    return folder, records
 
 
 def _not_a_zip(start: bytes, size: int) -> CheckpointError:
