@@ -14,7 +14,7 @@ _AUTOTP = ("tensor_parallel", "autotp_size")
 
 @dataclass(kw_only=True)
 class UniversalCheckpoint(DeepSpeedCheckpoint):
-    """`topology` is that of the run. All else is as a job at PP 1 and TP 1 would have saved it."""
+    """`topology` and the stage starts are the run's. All else is as a job at PP 1 and TP 1 would have saved it."""
 
     origin: Origin
     format: str = "universal"
@@ -25,11 +25,13 @@ class UniversalCheckpoint(DeepSpeedCheckpoint):
         """A source and a target for the native writer. What is not given is as in the run."""
         if self.native_problem:
             raise UnsupportedError(self.native_problem)
-        run, layers, starts = self.topology, self.origin.layers, target.stage_starts
+        run, pipeline, starts = self.topology, self.pipeline, target.stage_starts
         pp, tp = target.pp or run.pp, target.tp or (job.count(*_AUTOTP) if job else None) or run.tp
-        if layers and pp == run.pp > 1 and not target.partition_method:
-            starts = starts or tuple(layers.starts)
-        source = replace(self, topology=Topology(dp=run.dp))
+        if pipeline and pp == run.pp > 1 and not target.partition_method:
+            starts = starts or tuple(pipeline.starts)
+        source = replace(
+            self, topology=Topology(dp=run.dp), pipeline=replace(pipeline, starts=[0]) if pipeline else None
+        )
         if self.config and self.config.count(*_AUTOTP):
             source.config = self.config.updated({_AUTOTP[0]: {_AUTOTP[1]: 1}})
         return source, replace(target, pp=pp, tp=tp, stage_starts=starts)

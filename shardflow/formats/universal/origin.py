@@ -30,8 +30,8 @@ class Layers(msgspec.Struct):
         rest = pipeline.model_axis, pipeline.unplaced, sorted(pipeline.first_use_only)
         return cls(files, pipeline.tied, pipeline.starts, pipeline.count, *rest)
 
-    def in_one_stage(self, module: Mapping[str, Any]) -> Pipeline:
-        pipeline = Pipeline({}, self.tied, [0], self.count, self.model_axis, unplaced=self.unplaced)
+    def around(self, module: Mapping[str, Any]) -> Pipeline:
+        pipeline = Pipeline({}, self.tied, self.starts, self.count, self.model_axis, unplaced=self.unplaced)
         pipeline.first_use_only = set(self.first_use_only)
         pipeline.modules = {prefix: [{}] for prefix in (*self.files.values(), *self.tied)}
         for name, value in module.items():

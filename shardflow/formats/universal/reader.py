@@ -210,5 +210,5 @@ def _rebuild_model_state(whole: UniversalCheckpoint, module: dict[str, Any]) -> 
     if "checkpoint_parallel_dimensions" in whole.model_state:
         whole.model_state["checkpoint_parallel_dimensions"] = {"pp_degree": 1, "tp_degree": 1}
     if whole.origin.layers:
-        whole.pipeline = whole.origin.layers.in_one_stage(state_of_rank(module, 0))
+        whole.pipeline = whole.origin.layers.around(state_of_rank(module, 0))
         whole.ranks = [dataclasses.replace(whole, topology=Topology(dp=whole.topology.dp), pipeline=None)]
