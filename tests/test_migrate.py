@@ -196,3 +196,39 @@ def test_links_are_followed_and_a_broken_one_is_named(tree, tmp_path):
     (tree / "run/broken").symlink_to("nowhere")
     assert "broken" in shardflow.migrate(tree / "run", tmp_path / "out").warnings[0]
     assert files_in(tmp_path / "out/best") == files_in(tree / "run/global_step3")
+
+
+def test_nothing_that_a_framework_or_a_reshape_wrote_is_taken_for_incomplete(tmp_path):
+    assert shardflow.migrate(DATA, tmp_path / "out", dry_run=True).warnings == ()
+    for number, (case, options) in enumerate(
+        [
+            ("pipe_z1_bf16opt_pp2_tp2_dp2", {"pp": 3, "tp": 1, "dp": 3}),
+            ("pipe_z1_bf16opt_pp2_tp2_dp2", {"format": "universal"}),
+            ("moe_z1_bf16_ep2_dp4", {"ep": 4, "dp": 8}),
+            ("llama_z3_bf16_dp2_hf", {"tp": 2, "zero_stage": 1, "rules": "llama"}),
+            ("megatron_z1_fp32_tp2_dp2", {"zero_stage": 3}),
+            ("z3_fp32_dp2", {"format": "universal"}),
+            ("z3_fp32_dp2", {"format": "dcp"}),
+        ]
+    ):
+        shardflow.reshape(root_of(case), tmp_path / "runs" / str(number), **options)
+        assert shardflow.validate(tmp_path / "runs" / str(number), deep=True).valid
+        assert shardflow.verify(root_of(case), tmp_path / "runs" / str(number)).equal
+    assert shardflow.migrate(tmp_path / "runs", tmp_path / "out").warnings == ()
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "runs")
+    assert shardflow.verify(tmp_path / "out").notes == ()
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("pipe_z1_bf16_pp2_dp2_plain", "layer_03*"),
+        ("moe_z1_bf16_ep2_dp4", "layer_0_expert_3_*"),
+        ("moe_z1_bf16_ep2_dp4", "expp_rank_1_*"),
+    ],
+)
+def test_a_missing_layer_or_expert_is_noticed(case, name, tmp_path):
+    root, tag = cases.copy_of(case, tmp_path)
+    (path,) = tag.glob(name)
+    path.unlink()
+    assert path.name in left_out(root, tmp_path / "out")[tag.name]

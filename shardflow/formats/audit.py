@@ -123,6 +123,8 @@ def _absences(files: list[_File], has_own_state: bool) -> Iterator[str]:
     dp = _size(files, "dp_world_size", (file.ranks.dp_rank for file in files))
     mp = _size(files, "mp_world_size", (file.ranks.mp_rank for file in files))
     by_kind = {kind: [file for file in files if file.ranks.kind == kind] for kind in ("model", "optimizer", "layer")}
+    if has_own_state:  # shardflow also writes a Universal model file under the name that ZeRO-3 looks for.
+        by_kind["model"] = [file for file in by_kind["model"] if file.ranks.dp_rank is None] or by_kind["model"]
     examples = {"model": model_file_name(None)}
     if any(file.needs_optimizer_files for file in files) and not has_own_state:
         examples["optimizer"] = "zero_pp_rank_0_mp_rank_00_optim_states.pt"
