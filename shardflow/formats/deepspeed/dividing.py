@@ -1,18 +1,14 @@
 """Divides a checkpoint of whole tensors among the target's model-parallel ranks: the reverse of joining."""
 
-import copy
 import dataclasses
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardflow.checkpoint.experts import parse_expert
-from shardflow.checkpoint.merging import PerRank, state_of_rank
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
 from shardflow.checkpoint.pipeline import layer_prefix
-from shardflow.checkpoint.rank_files import expert_file_name, expert_optimizer_file_name, layer_file_name
+from shardflow.checkpoint.rank_files import expert_optimizer_file_name
 from shardflow.checkpoint.topology import Topology
-from shardflow.checkpoint.values import Record
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.deepspeed import client_state
 from shardflow.formats.deepspeed.architecture import saved_args
@@ -20,14 +16,14 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.cutting import cut_tensors
 from shardflow.formats.deepspeed.expert_groups import choose_experts, local_groups
-from shardflow.formats.deepspeed.module import entries
 from shardflow.formats.deepspeed.plain_optimizer import plain_optimizer
 from shardflow.formats.deepspeed.recorded_rules import INFO, Recorded
+from shardflow.formats.deepspeed.seat import Seat
 from shardflow.formats.deepspeed.stages import choose_stages, is_unchanged, stage_groups
+from shardflow.formats.deepspeed.state_dicts import StateDicts
 from shardflow.formats.deepspeed.target import ReshapeOptions, Target, is_muon
-from shardflow.formats.torch_archive.writer import NewStorage
+from shardflow.formats.deepspeed.weight_files import place_weights
 from shardflow.storage.base import Store
-from shardflow.text import some
 
 _DIMENSIONS = "checkpoint_parallel_dimensions"
 
@@ -44,7 +40,7 @@ class Rank:
     """A model-parallel rank as a checkpoint of its own, and its layer and expert files by name."""
 
     checkpoint: DeepSpeedCheckpoint
-    tp_rank: int
+    seat: Seat
     files: dict[str, Any]
 
 
@@ -89,13 +85,6 @@ class Division:
                 f"{source.url} was trained with Muon, which sorts its parameters by their shapes on each rank. "
                 "Their order at another TP cannot be known. Keep the TP size."
             )
-        if (source.stage == 3) != (self._target.stage == 3):
-            listed = {name for name, _ in entries(state_of_rank(source.model_state["module"], 0))}
-            if unlisted := [tensor.name for tensor in source.with_role(Role.MASTER) if tensor.name not in listed]:
-                raise CheckpointError(
-                    f"The state dict in {source.url} has no entry for {some(unlisted, 3)}: the model renames "
-                    "its keys, so its weights cannot be moved to or from ZeRO stage 3. Keep the stage."
-                )
 
     def _record(self) -> dict[str, Any] | None:
         """The new `universal_checkpoint_info`, if the old one no longer holds."""
@@ -144,99 +133,37 @@ class Division:
         # DeepSpeed would load one rank's frozen experts over every other's.
         rank.has_all_frozen &= not any(parse_expert(tensor.name) for tensor in rank.with_role(Role.FROZEN))
 
-        state = dict(self._reseeder.state(base.model_state, stage - old_stage, tp_rank - old_rank))
-        state["mp_world_size"] = self.topology.pp * self.topology.tp
+        seat = Seat(self.topology, stage, tp_rank, self.experts)
+        state = self._reseeder.state(base.model_state, stage - old_stage, tp_rank - old_rank)
+        state = rank.model_state = self._updated(state)
+        if self.pipeline or self.experts.counts:
+            state["buffer_names"] = [name for name in self._buffers if name in held and self.experts.is_on(name, 0)]
+            state["shared_params"] = rank.aliases
+        # A tied module's layer file may hold more than this stage has.
+        everything = (shards[tp_rank] for shards in self.cut.shards.values())
+        files = place_weights(state, StateDicts(source, rank.stage, everything, self.cut.anew), self.pipeline, seat)
+        if not self._target.partitioned and self._moves_state and (saved := state.get("optimizer")) is not None:
+            state["optimizer"] = plain_optimizer(saved, rank, 0)
+            for ep_rank in range(self.experts.ep if self.experts.counts and "num_experts" in state else 0):
+                name = expert_optimizer_file_name(ep_rank, seat.mp_rank)
+                files[name] = {"optimizer": plain_optimizer(saved, rank, ep_rank)}
+        return Rank(rank, seat, files)
+
+    def _updated(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A model file's state, with what it says about the topology made true."""
+        state = dict(saved, mp_world_size=self.topology.pp * self.topology.tp)
         if _DIMENSIONS in state:
             state[_DIMENSIONS] = {"pp_degree": self.topology.pp, "tp_degree": self.topology.tp}
         if self._info is not None:
             state[INFO] = self._info
-        if self.pipeline or self.experts.counts:
-            state["buffer_names"] = [name for name in self._buffers if name in held and self.experts.is_on(name, 0)]
-            state["shared_params"] = rank.aliases
         if args := saved_args(state)[1]:
             ep = self.experts.ep if self.experts.counts else None
             state["args"] = client_state.updated_args(state["args"], self.topology, ep, self._padded_rows)
             if args.get("data_parallel_random_init") and state.get("rng_state"):
                 state["rng_state"] = client_state.dealt_random_states(state["rng_state"], self.topology.dp)
-        rank.model_state = state
-        files = self._place_weights(rank, stage, tp_rank)
-        if not self._target.partitioned and self._moves_state and (saved := state.get("optimizer")) is not None:
-            state["optimizer"] = plain_optimizer(saved, rank, 0)
-            for ep_rank in range(self.experts.ep if state.get("num_experts") else 0):
-                name = expert_optimizer_file_name(ep_rank, stage * self.topology.tp + tp_rank)
-                files[name] = {"optimizer": plain_optimizer(saved, rank, ep_rank)}
-        return Rank(rank, tp_rank, files)
+        return state
 
     def _groups(self, stage: int, base: DeepSpeedCheckpoint) -> list[ParameterGroup]:
         if self.pipeline is None:
             return self._target.groups
         return base.groups if self._same_stages else stage_groups(self._source.groups, self.pipeline, stage)
-
-    def _place_weights(self, rank: DeepSpeedCheckpoint, stage: int, tp_rank: int) -> dict[str, Any]:
-        """Fill in the rank's `module`, and return the files for what does not stand there."""
-        state, pipeline, made = rank.model_state, self.pipeline, dict[str, Record]()
-
-        def filled(contents: list[dict[str, Any]], prefix: str) -> Any:
-            return self._filled(contents[tp_rank % len(contents)], prefix, tp_rank, made)
-
-        layers = list(self.experts.counts)
-        if pipeline is None:
-            state["module"] = filled([state["module"]], "")
-        else:
-            prefixes = pipeline.prefixes(stage)
-            layers = [layer for layer in layers if layer_prefix(layer) in prefixes]
-            modules = {prefix: filled(pipeline.modules[prefix], prefix) for prefix in prefixes if layers}
-            items = ((prefix + key, value) for prefix, module in modules.items() for key, value in module.items())
-            state["module"] = OrderedDict(item for item in items if pipeline.is_on(item[0], stage)) or None
-        if layers:
-            state["num_experts"] = [self.experts.counts[layer] for layer in layers]
-            return self._take_experts(state["module"], layers, stage, tp_rank)
-        if self.experts.counts:
-            state.pop("num_experts", None)
-        if pipeline is None:
-            return {}
-        uses = {indices[0]: (pipeline.modules[prefix], prefix) for prefix, indices in pipeline.tied.items()}
-        uses |= {index: (layer.contents, layer.prefix) for index, layer in pipeline.layers.items()}
-        named_rank = tp_rank if pipeline.model_axis or self.topology.tp > 1 else None
-        return {
-            layer_file_name(index, named_rank): filled(*uses[index])
-            for index in sorted(uses)
-            if pipeline.stage_of(index) == stage
-        }
-
-    def _take_experts(self, module: dict[str, Any], layers: list[str], stage: int, tp_rank: int) -> dict[str, Any]:
-        """A rank loads only the files with its own number, so each gets those of every expert that it may hold."""
-        experts, files = self.experts, dict[str, Any]()
-        held = {
-            size: {experts.place(self.topology, dp_rank, tp_rank, size)[0] for dp_rank in range(self.topology.dp)}
-            for size in set(experts.sizes.values())
-        }
-        for name in list(module):
-            if expert := parse_expert(name):
-                value, mp_rank = module.pop(name), stage * self.topology.tp + tp_rank
-                if experts.rank_of(expert) in held[experts.sizes[expert.layer]]:
-                    file = expert_file_name(layers.index(expert.layer), expert.number, mp_rank)
-                    files.setdefault(file, {})[name] = value
-        return files
-
-    def _filled(self, template: Mapping[str, Any], prefix: str, tp_rank: int, made: dict[str, Record]) -> Any:
-        """A state dict with this rank's tensors in place of the source's."""
-        source = self._source
-        result: Any = copy.copy(template)
-        for key, value in template.items():
-            name = source.aliases.get(f"{prefix}{key}", f"{prefix}{key}")
-            if isinstance(value, dict) and not str(key).endswith("_extra_state"):
-                result[key] = self._filled(value, f"{prefix}{key}.", tp_rank, made)
-            elif name in source.missing and (source.stage == 3) != (self._target.stage == 3):
-                del result[key]
-            elif name in self._by_name and not (isinstance(value, PerRank) and not self.cut.anew):
-                result[key] = made[name] = made.get(name) or self._weight(name, tp_rank)
-        return result
-
-    def _weight(self, name: str, tp_rank: int) -> Record:
-        copies = {shards[tp_rank].role: shards[tp_rank] for shards in self._by_name[name]}
-        tensor = next(copies[role] for role in (Role.WEIGHT, Role.MASTER, Role.FROZEN, Role.BUFFER) if role in copies)
-        dtype = self._source.working_dtypes.get(name, tensor.dtype)
-        if self._target.stage == 3 and tensor.role is not Role.BUFFER:
-            return NewStorage(dtype).tensor([0])
-        return NewStorage(dtype, tensor).tensor(tensor.shape)

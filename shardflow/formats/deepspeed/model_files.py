@@ -1,6 +1,5 @@
 """The content of the target's model files. What does not depend on the layout is carried as it is."""
 
-import copy
 from collections import OrderedDict
 from typing import Any
 
@@ -8,13 +7,12 @@ from shardflow.checkpoint.layout import LayoutBuilder, Region
 from shardflow.checkpoint.merging import per_rank_paths, state_of_rank
 from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.values import SIZE, Record
-from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.geometry import ceil_div
 from shardflow.formats.deepspeed.rank_state import MODEL_LAYOUT_KEYS
+from shardflow.formats.deepspeed.state_dicts import StateDicts
 from shardflow.formats.deepspeed.target import Target
 from shardflow.formats.torch_archive.writer import NewStorage, Pickled, pickle_archive
-from shardflow.text import some
 
 
 class ModelFiles:
@@ -30,7 +28,8 @@ class ModelFiles:
             return
         self._ties = state_of_rank(source.model_state.get("shared_params"), 0) or dict(source.aliases)
         if (source.stage == 3) != (target.stage == 3):
-            self._state["module"] = self._convert_module()
+            dicts = StateDicts(source, target.stage, source.tensors.values(), cut_anew=False)
+            self._state["module"] = dicts.filled(self._state["module"])
         self._state |= dict.fromkeys(("frozen_param_shapes", *MODEL_LAYOUT_KEYS), None)
         if source.model_state.get("param_shapes") is None:  # Its state moves to the optimizer files.
             self._state["optimizer"] = None
@@ -42,31 +41,6 @@ class ModelFiles:
             for name, tensor in self._frozen.items():
                 width = ceil_div(tensor.numel, target.ranks)
                 self._fragment_runs[name] = builder.run(tensor.dtype, [tensor], [width]), width
-
-    def _convert_module(self) -> Any:
-        """ZeRO-3 keeps empty placeholders where the other stages keep whole working weights."""
-        source = self._source
-        module = copy.copy(source.model_state["module"])
-        masters = {tensor.name: tensor for tensor in source.with_role(Role.MASTER)}
-        if unlisted := [name for name in masters if name not in module]:
-            raise CheckpointError(
-                f"The state dict in {source.url} has no entry for {some(unlisted, 3)}: the model nests or renames "
-                "its keys, so its weights cannot be moved to or from ZeRO stage 3. Keep the stage."
-            )
-        made: dict[str, Record] = {}
-        for key in list(module):
-            name = source.aliases.get(key, key)
-            tensor = masters.get(name) or self._frozen.get(name)
-            if key in source.missing:
-                del module[key]
-            elif tensor is not None:
-                dtype = source.working_dtypes.get(name, tensor.dtype)
-                if self._target.stage == 3:
-                    made[name] = NewStorage(dtype).tensor([0])
-                elif name not in made:
-                    made[name] = NewStorage(dtype, self._builder.whole(tensor, dtype)).tensor(tensor.shape)
-                module[key] = made[name]
-        return module
 
     def _fragments(self, module: dict[str, Any], rank: int) -> OrderedDict[str, Any]:
         fragments = OrderedDict()

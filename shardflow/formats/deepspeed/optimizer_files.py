@@ -4,20 +4,20 @@ import copy
 import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.experts import NO_EXPERTS, Experts, parse_expert
+from shardflow.checkpoint.experts import parse_expert
 from shardflow.checkpoint.layout import LayoutBuilder, Region
 from shardflow.checkpoint.merging import state_of_rank
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
-from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import SIZE, Global, Record, same
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed import geometry
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.loss_scaling import scaling_state
 from shardflow.formats.deepspeed.partitions import MUON_STATE
+from shardflow.formats.deepspeed.seat import Seat
 from shardflow.formats.deepspeed.target import Target
 from shardflow.formats.torch_archive.writer import NewStorage
 
@@ -40,14 +40,6 @@ class _Buffer:
     whole_muon: bool = False
     #: How many ranks it is cut for.
     partitions: int = 1
-
-
-class Seat(NamedTuple):
-    """Where a model-parallel rank sits, which decides the experts of each of its data-parallel ranks."""
-
-    topology: Topology
-    tp_rank: int = 0
-    experts: Experts = NO_EXPERTS
 
 
 class OptimizerFiles:
@@ -99,7 +91,7 @@ class OptimizerFiles:
         """A rank's buffers, each with the number of its part."""
         held = [(buffer, rank) for buffer in self._buffers]
         for index, buffers in self._of_experts.items():
-            ep_rank, part = self._seat.experts.place(self._seat.topology, rank, self._seat.tp_rank, len(buffers))
+            ep_rank, part = self._seat.place(rank, len(buffers))
             held[index] = buffers[ep_rank], part
         return held
 

@@ -12,8 +12,9 @@ from shardflow.formats.deepspeed.discovery import LATEST
 from shardflow.formats.deepspeed.dividing import Division, tp_of
 from shardflow.formats.deepspeed.group_settings import require_settings
 from shardflow.formats.deepspeed.model_files import ModelFiles
-from shardflow.formats.deepspeed.optimizer_files import OptimizerFiles, Seat
+from shardflow.formats.deepspeed.optimizer_files import OptimizerFiles
 from shardflow.formats.deepspeed.rank_state import MODEL_LAYOUT_KEYS
+from shardflow.formats.deepspeed.seat import Seat
 from shardflow.formats.deepspeed.target import ReshapeOptions, Target, choose_target
 from shardflow.formats.outline import Outline
 from shardflow.formats.side_files import RANDOM_STATE_PATTERN, deal_random_states
@@ -33,9 +34,9 @@ def lay_out_reshape(source: DeepSpeedCheckpoint, options: ReshapeOptions, store:
         division = Division(source, options, target, store)
         topology, experts = division.topology, division.experts
         builder = LayoutBuilder(source.sources, (shards[0] for shards in division.cut.shards.values()))
-        for mp_rank, rank in enumerate(division.ranks()):
+        for rank in division.ranks():
             own = dataclasses.replace(target, groups=rank.checkpoint.groups)
-            _add_rank(builder, tag, rank.checkpoint, own, mp_rank, Seat(topology, rank.tp_rank, experts))
+            _add_rank(builder, tag, rank.checkpoint, own, rank.seat)
             for name, content in rank.files.items():
                 add_archive(builder, f"{tag}/{name}", pickle_archive(builder, content, source.pickle_protocol))
         if source.ranks or asked > 1:
@@ -44,7 +45,7 @@ def lay_out_reshape(source: DeepSpeedCheckpoint, options: ReshapeOptions, store:
         topology, builder = Topology(dp=target.ranks), LayoutBuilder(source.sources, source.tensors.values())
         if target.partitioned:
             source.require_optimizer()
-        _add_rank(builder, tag, source, target, 0, Seat(topology))
+        _add_rank(builder, tag, source, target, Seat(topology))
 
     side_files = {file.path if source.tag else f"{tag}/{file.path}": file for file in source.side_files}
     dealt, has_random_states = deal_random_states(side_files, topology.world_size)
@@ -57,9 +58,7 @@ def lay_out_reshape(source: DeepSpeedCheckpoint, options: ReshapeOptions, store:
     return Outline(builder.layout, summary, tag, own_paths, notes=notes, warnings=target.warnings)
 
 
-def _add_rank(
-    builder: LayoutBuilder, tag: str, source: DeepSpeedCheckpoint, target: Target, mp_rank: int, seat: Seat
-) -> None:
+def _add_rank(builder: LayoutBuilder, tag: str, source: DeepSpeedCheckpoint, target: Target, seat: Seat) -> None:
     """The optimizer and model files of one model-parallel rank."""
     shapes = None
     if target.partitioned:
@@ -69,10 +68,10 @@ def _add_rank(
         prefix = "bf16_" if source.precision == "bfloat16" else ""
         for rank in range(target.ranks):
             pickled = pickle_archive(builder, optimizer.of_rank(rank), source.pickle_protocol)
-            add_archive(builder, f"{tag}/{optimizer_file_name(rank, prefix, mp_rank)}", pickled)
+            add_archive(builder, f"{tag}/{optimizer_file_name(rank, prefix, seat.mp_rank)}", pickled)
     model = ModelFiles(source, target, builder, shapes)
     for rank in range(target.ranks if target.stage == 3 else 1):
-        name = model_file_name(rank if target.stage == 3 else None, mp_rank)
+        name = model_file_name(rank if target.stage == 3 else None, seat.mp_rank)
         add_archive(builder, f"{tag}/{name}", model.of_rank(rank))
 
 
