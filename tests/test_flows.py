@@ -1,6 +1,7 @@
 """The flows, on a real Prefect server."""
 
 import contextlib
+import importlib
 import inspect
 import json
 import os
@@ -22,7 +23,7 @@ SOURCE = root_of("z3_bf16_dp4_subgroups")
 
 def runs_to(api, destination):
     runs = httpx.post(f"{api}/flow_runs/filter", json={}).json()
-    return [run for run in runs if run["parameters"]["destination"] == str(destination)]
+    return [run for run in runs if run["parameters"].get("destination") == str(destination)]
 
 
 def tasks_of(api, run, count):
@@ -95,10 +96,23 @@ def test_the_demo_runs_on_the_embedded_server(cli, tmp_path):
         assert database.execute("select state_type from flow_run").fetchall() == [("COMPLETED",)] * 2
 
 
-@pytest.mark.parametrize("verb", ["export", "reshape"])
+def test_migrate_and_the_checks_run_as_flows_and_keep_their_reports(prefect_api, s3, cli):
+    secret, copy = ISOLATED["AWS_SECRET_ACCESS_KEY"], f"s3://{s3.bucket}/copy"
+    keys = [f"--destination-option=key={ISOLATED['AWS_ACCESS_KEY_ID']}", f"--destination-option=secret={secret}"]
+    environment = os.environ | {"PREFECT_API_URL": prefect_api}
+    assert "Prefect flow run" in cli("migrate", SOURCE, copy, *keys, env=environment).stdout
+    assert download(s3, "copy") == files_in(SOURCE)
+    done = cli("verify", root_of("z3_fp32_dp2"), copy, "--json", *keys, status=1, env=environment)
+    assert json.loads(done.stdout)["differences"]
+    runs = runs_to(prefect_api, copy)
+    assert sorted(run["state_type"] for run in runs) == ["COMPLETED", "FAILED"]
+    assert secret not in json.dumps(runs)
+
+
+@pytest.mark.parametrize("verb", ["export", "reshape", "validate", "verify", "migrate"])
 def test_function_flow_and_command_take_the_same_parameters(verb):
-    from shardflow.cli import convert as commands
-    from shardflow.flows import convert
+    home = "convert" if verb in ("export", "reshape") else verb
+    commands, convert = (importlib.import_module(f"shardflow.{layer}.{home}") for layer in ("cli", "flows"))
 
     def defaults(function, *ignored):
         return {

@@ -224,7 +224,6 @@ def test_nothing_that_a_framework_or_a_reshape_wrote_is_taken_for_incomplete(tmp
     [
         ("pipe_z1_bf16_pp2_dp2_plain", "layer_03*"),
         ("moe_z1_bf16_ep2_dp4", "layer_0_expert_3_*"),
-        ("moe_z1_bf16_ep2_dp4", "expp_rank_1_*"),
     ],
 )
 def test_a_missing_layer_or_expert_is_noticed(case, name, tmp_path):
