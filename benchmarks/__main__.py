@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import dcp_export, flow_overhead, local, remote, scale
+from benchmarks import dask_reshape, dcp_export, flow_overhead, local, remote, scale
 from benchmarks.rounds import Bench
 from tests.support.environment import isolate
 
@@ -21,6 +21,7 @@ BENCHMARKS = {
             scale.many_files,
             scale.start_up,
             flow_overhead.flow,
+            dask_reshape.dask,
         ),
     )
 }

@@ -35,6 +35,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Check = Callable[..., object]
 
+#: Whether a flow above this one has checked the Dask cluster that they share.
+_cluster_checked = contextvars.ContextVar("cluster_checked", default=False)
+
 install_filters()
 
 
@@ -133,8 +136,9 @@ def _run(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
         return function(**parameters)
     try:
         with errors_without_secrets(), monitored(context):
-            if context.flow_run.parent_task_run_id is None and (cluster := cluster_of(context.task_runner)):
+            if not _cluster_checked.get() and (cluster := cluster_of(context.task_runner)):
                 cluster.check()
+                _cluster_checked.set(True)
             result = function(**with_credentials(parameters))
     except Stopped as stopped:
         return Cancelled(message=str(stopped))

@@ -44,9 +44,10 @@ def test_workers_read_blocks_and_move_every_tensor_themselves(cluster, server, s
             result = shardflow.run(config | {"memory": "48MiB"})
         kept = client.run(lambda: len(__import__("shardflow.transfer.tickets").transfer.tickets.workers))
     assert download(s3, "new") == files_in(tmp_path / "direct")
-    spans = [span.removeprefix("bytes=").split("-") for _, path, span, *_ in log if span and "/run/" in path]
+    reads = (request.headers["Range"] for request in log if "/run/" in request.path)
+    spans = [span.removeprefix("bytes=").split("-") for span in reads if span]
     assert 0 < sum(int(last) - int(first) for first, last in spans) < result.size / 20
-    assert not [path for _, path, *_ in log if "partNumber" in path]
+    assert not [request for request in log if "partNumber" in request.path]
     assert set(kept.values()) == {0}
 
 

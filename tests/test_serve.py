@@ -153,7 +153,7 @@ def test_prefect_s_own_commands_start_a_run_and_its_ui_shows_it(s3, tmp_path):
         address = api.url.removesuffix("/api")
         page = browser.new_page(viewport={"width": 1400, "height": 1000})
         page.route(lambda url: not url.startswith(address), lambda route: route.abort())
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.goto(f"{address}/runs/flow-run/{run['id']}")
         page.get_by_role("tab", name="Subflow Runs").click()
         page.get_by_text("reshape gpt/step7").first.wait_for()

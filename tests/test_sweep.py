@@ -11,6 +11,9 @@ import shardflow
 from shardflow.flows.sweep import sweep
 from shardflow.storage.urls import open_store
 from shardflow.sweeping.candidates import find_candidates
+from shardflow.sweeping.policy import Policy
+from shardflow.sweeping.survey import why_not_whole
+from shardflow.transfer.job import Source
 from shardflow.transfer.lease import Lease
 from tests.support import cases
 from tests.support.buckets import download, upload
@@ -22,6 +25,9 @@ from tests.support.synthetic import Model, Settings
 CASE, TRAINER = "z2_bf16_dp3", "hf_trainer_z3_bf16_dp2"
 WEIGHTS = expected(CASE, "fp32")
 WEIGHTS["lm_head.weight"] = WEIGHTS["embedding.word_embeddings.weight"]
+HALVED = [CASE, "z3_fp32_dp2", "fsdp2_dcp_fp32_dp3", "universal", "safetensors"]
+HALVED += [next(case for case in cases.ALL if case.startswith(kind)) for kind in ("pipe", "moe")]
+DATA_FILES = (".pt", ".distcp", ".metadata", ".safetensors", ".index.json")
 CONFIGS = Path(__file__).parents[1] / "configs"
 TRACES = DATA.parent / "traces" / "gloo-ddp-4rank-straggler"
 CLUSTER = DATA.parent / "placement" / "tp4-dp2-2x4" / "cluster.json"
@@ -71,6 +77,33 @@ def test_each_framework_s_checkpoints_are_found_once(tmp_path):
     assert found("hf/checkpoint-4/global_step4") == [
         [("hf/checkpoint-4", 4, ["trainer_state.json", "rng_state_1.pth"])]
     ]
+
+
+@pytest.mark.parametrize("case", HALVED)
+def test_a_checkpoint_is_not_whole_while_any_file_is_absent_or_cut(case, tmp_path):
+    root = tmp_path / "root"
+    if case in ("universal", "safetensors"):
+        verb, flags = (shardflow.reshape, {}) if case == "universal" else (shardflow.export, {"max_shard_size": 5000})
+        verb(root_of(CASE), root / "step_3", format=case, **flags)
+    else:
+        shutil.copytree(root_of(case), root / "step_3")
+    store, policy = open_store(str(root)), Policy(None, None, 0, None, 3600, 0)
+
+    def is_held_back():
+        found = [one for series in find_candidates(store)[0] for one in series]
+        sources = (Source.of(store.url(one.folder), tag=one.tag) for one in found)
+        return all(policy.too_early(one) or why_not_whole(source) for one, source in zip(found, sources, strict=True))
+
+    assert not is_held_back()
+    files = sorted(path for path in root.rglob("*") if path.name.endswith(DATA_FILES))
+    for path in {*files[:3], *files[-3:], *files[:: len(files) // 6 + 1]}:
+        data = path.read_bytes()
+        for size in (0, len(data) // 2):
+            path.write_bytes(data[:size])
+            assert is_held_back(), (path, size)
+        path.unlink()
+        assert is_held_back(), path
+        path.write_bytes(data)
 
 
 def test_a_bad_checkpoint_stops_no_other_and_fails_the_run(server, cli, tmp_path):
@@ -158,8 +191,8 @@ def test_a_second_sweep_only_lists_and_no_more_for_more_ranks(server, s3, s3_end
         with proxy(s3_endpoint) as (endpoint, log), monkeypatch.context() as patch:
             patch.setenv("AWS_ENDPOINT_URL", endpoint)
             assert shardflow.sweep(config).summary == "1 unchanged"
-        assert {method for method, *_ in log} <= {"GET", "HEAD"}
-        assert not [path for _, path, *_ in log if "_states.pt" in path]
+        assert {request.method for request in log} <= {"GET", "HEAD"}
+        assert not [request for request in log if "_states.pt" in request.path]
         requests[name] = len(log)
     assert 0 < requests["small"] == requests["large"] <= 8
 
