@@ -39,6 +39,7 @@ def local_server(port: int | None) -> Iterator[str]:
     environment = {
         # Prefect's default lets any page in the user's browser call the API.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{address},http://localhost:{port}",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(current.home / "ui"),
         **current.to_environment_variables(exclude_unset=True),
         **os.environ,

@@ -16,6 +16,7 @@ from prefect.events import DeploymentEventTrigger
 from prefect.runner import Runner
 from prefect.types.entrypoint import EntrypointType
 
+from shardflow.credentials import masked
 from shardflow.errors import UsageError
 from shardflow.events import CHECKPOINT_SAVED, resource_id
 from shardflow.flows.config.loading import Config
@@ -35,8 +36,8 @@ def serve(configs: Sequence[Config], port: int | None, report: Report) -> None:
             raise UsageError(f"{files} would share the deployment {FLOW_NAME}/{name}. Give each a `name`.")
     flows = [flow_for(config, report) for config in configs]
     with _server(port) as api, connected():
-        report(f"Prefect UI:  {settings.get_current_settings().ui_url or api.removesuffix('/api')}")
-        report(f"Prefect API: {api}")
+        report(f"Prefect UI:  {masked(settings.get_current_settings().ui_url or api.removesuffix('/api'))}")
+        report(f"Prefect API: {masked(api)}")
         runner = Runner(name=FLOW_NAME)
         for config, flow in zip(configs, flows, strict=True):
             _register(runner, config, flow)

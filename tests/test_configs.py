@@ -66,6 +66,8 @@ def test_a_config_as_people_save_it_asks_for_the_same_job(loaded):
         (EXPORT + "source_options: {secret: 'env:NO_SUCH_KEY'}", "source_options.secret: the variable NO_SUCH_KEY"),
         (EXPORT + "param_groups: absent.json", "line 4: param_groups: there is no absent.json in the working dir"),
         (EXPORT + "dask_scheduler: http://127.0.0.1:8787", "line 4: dask_scheduler must be a scheduler's address"),
+        (EXPORT.replace(": ", ":\xa0", 1), "line 1 has a no-break space"),
+        (f"```yaml\n{EXPORT}```", "line 1: not valid YAML: it has a Markdown code fence"),
         (EXPORT + "name: a/b", "line 4: name must not hold"),
         (EXPORT.replace("export", "exprot"), "line 1: flow: there is no flow 'exprot'. Did you mean 'export'?"),
         (EXPORT.replace("flow", "Flow"), "line 1: unknown key 'Flow'. Did you mean 'flow'?"),

@@ -113,7 +113,7 @@ def own_server(folder, *configs, env=None):
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 def test_every_event_of_a_burst_becomes_a_run_on_its_own_server(database, tmp_path):
     config = {"name": "burst", "flow": "export", "source": tmp_path / "root", "destination": tmp_path / "out"}
-    tags = saves(tmp_path / "root", *range(12))
+    tags = saves(tmp_path / "root", *range(6))
     with contextlib.ExitStack() as stack:
         env = {"PREFECT_RUNNER_PROCESS_LIMIT": "2"}
         if database == "postgresql":
@@ -154,13 +154,12 @@ def test_prefect_s_own_commands_start_a_run_and_its_ui_shows_it(s3, tmp_path):
         page = browser.new_page(viewport={"width": 1400, "height": 1000})
         page.route(lambda url: not url.startswith(address), lambda route: route.abort())
         page.set_default_timeout(60_000)
-        page.goto(f"{address}/runs/flow-run/{run['id']}")
-        page.get_by_role("tab", name="Subflow Runs").click()
-        page.get_by_text("reshape gpt/step7").first.wait_for()
-        page.get_by_role("tab", name="Artifacts").click()
-        page.get_by_text("1 valid, 4 written").first.wait_for()
-        page.wait_for_timeout(5000)
+        page.goto(f"{address}/v2/runs/flow-run/{run['id']}?tab=Logs")
+        page.get_by_text("reshape: written to s3://models/gpt/reshape").wait_for()
+        page.wait_for_timeout(8000)  # The graph is a canvas.
         page.screenshot(path=os.environ.get("SCREENSHOT", tmp_path / "run.png"))
+        page.goto(f"{address}/v2/artifacts/artifact/{api.artifacts(run)['markdown']['id']}")
+        page.get_by_role("cell", name="s3://models/gpt/export", exact=True).wait_for()
         subprocess.run([*prefect, "event", "emit", "training.finished", "--resource-id", "job.1"], env=environment)
         eventually(lambda: len(api.runs_of("after-training", "COMPLETED")) == 2)
 

@@ -84,8 +84,8 @@ def load(config: str | os.PathLike[str] | Mapping[str, Any], sweeping: bool | No
     problems = dict(_missing_files(parameters)) | _check_values(flow, parameters, sweep)
     if scheduler:
         problems |= _faults(lambda _: scheduler_address(scheduler), {"dask_scheduler": scheduler}, lambda key: (key,))
-    if "name" in given and re.search(r"[/%&<>]", name):
-        problems["name",] = "name must not hold any of / % & < >, which Prefect refuses."
+    if "name" in given and re.search(r"[/%&<>\x00-\x1f]", name):
+        problems["name",] = "name must not hold a control character, or any of / % & < >."
     document.refuse(problems)
     name = re.sub(r"[/%&<>]", "-", name.strip())
     return Config(document.name, name, flow, parameters, sweep, given.get("schedule"), given.get("trigger"), scheduler)

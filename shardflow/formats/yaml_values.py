@@ -50,6 +50,10 @@ def _advice(text: str, number: int, error: yaml.MarkedYAMLError) -> str:
     line = "".join(text.split("\n")[number : number + 1])
     if re.match(r" *\t", line):
         return "it is indented with a tab. Use spaces"
+    if line.startswith("```"):
+        return "it has a Markdown code fence. Remove the lines that begin with ```"
+    if odd := re.search(r"(?m)(^ *|:)\xa0", text):
+        return f"line {text.count(chr(10), 0, odd.end()) + 1} has a no-break space. Type a plain one in its place"
     if re.search(r"(:|-)\s+\*", line):
         return "a value begins with *, which YAML takes for an alias. Put it in quotes"
     if "escape" in (error.problem or "") or "hexdecimal" in (error.problem or ""):
