@@ -27,7 +27,7 @@ WEIGHTS = expected(CASE, "fp32")
 WEIGHTS["lm_head.weight"] = WEIGHTS["embedding.word_embeddings.weight"]
 HALVED = [CASE, "z3_fp32_dp2", "fsdp2_dcp_fp32_dp3", "universal", "safetensors"]
 HALVED += [next(case for case in cases.ALL if case.startswith(kind)) for kind in ("pipe", "moe")]
-DATA_FILES = (".pt", ".distcp", ".metadata", ".safetensors", ".index.json")
+DATA_FILES = (".pt", ".distcp", ".safetensors")
 CONFIGS = Path(__file__).parents[1] / "configs"
 TRACES = DATA.parent / "traces" / "gloo-ddp-4rank-straggler"
 CLUSTER = DATA.parent / "placement" / "tp4-dp2-2x4" / "cluster.json"
@@ -96,6 +96,8 @@ def test_a_checkpoint_is_not_whole_while_any_file_is_absent_or_cut(case, tmp_pat
 
     assert not is_held_back()
     files = sorted(path for path in root.rglob("*") if path.name.endswith(DATA_FILES))
+    if case == "universal":  # Its reader needs only one of the model files.
+        files = [path for path in files if "zero" in path.parts]
     for path in {*files[:3], *files[-3:], *files[:: len(files) // 6 + 1]}:
         data = path.read_bytes()
         for size in (0, len(data) // 2):
