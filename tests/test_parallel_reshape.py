@@ -1,11 +1,18 @@
 """Reshapes along PP, TP and EP, compared with the files that DeepSpeed saved and with models in their own layout."""
 
+import ast
+import importlib.util
+import random
+from pathlib import Path
+
 import pytest
 import torch
 
 import shardflow
+from shardflow.checkpoint.pipeline import balanced_starts, uniform_starts
 from tests.support import cases, lookalikes
 from tests.support.cases import assert_exports, describe, edited, load, plain, root_of
+from tests.support.synthetic import Model, Settings
 
 PIPE, MOE, AUTOTP = "pipe_z1_bf16opt_pp2_tp2_dp2", "moe_z1_bf16_ep2_dp4", "llama_autotp_z1_bf16_tp2_dp2"
 MEGATRON = "megatron_z1_fp32_tp2_dp2"
@@ -97,6 +104,40 @@ def test_the_logits_are_the_same_at_another_tp(make, options, old, new, tmp_path
     torch.testing.assert_close(shards_in(tmp_path / "new", resumed).logits(), model.logits(), atol=1e-4, rtol=1e-4)
     args = load(tag_of(tmp_path / "new") / "mp_rank_00_model_states.pt")["args"]
     assert plain(args) == plain(resumed._client_state()["args"])
+
+
+def test_over_a_hundred_ranks_hold_the_shards_that_torch_cuts(tmp_path):
+    model = Model([[(3, 204), (408, 2)], [(5,)]])
+    rules = tmp_path / "rules.yaml"
+    rules.write_text(
+        "rules: [{match: g0.p0, rule: split, axis: 1}, {match: g0.p1, rule: split, axis: 0, parts: [2, 1, 1]},"
+        " {match: g1.p0, rule: replicated}]"
+    )
+    shardflow.reshape(model.save(tmp_path / "source", Settings(3, 3)), tmp_path / "wide", tp=102, dp=1, rules=rules)
+    columns, fused, _ = model.tensors["fp32"].values()
+    for rank in (0, 11, 101):
+        saved = load(tag_of(tmp_path / "wide") / f"bf16_zero_pp_rank_0_mp_rank_{rank:02}_optim_states.pt")
+        shards = [columns.chunk(102, 1)[rank], *(part.chunk(102)[rank] for part in fused.split([204, 102, 102]))]
+        assert torch.equal(
+            saved["optimizer_state_dict"]["fp32_flat_groups"][0], torch.cat([s.flatten() for s in shards])
+        )
+    # The result records its rules.
+    shardflow.reshape(tmp_path / "wide", tmp_path / "narrow", tp=3, dp=5, zero_stage=2, memory="64KiB")
+    shardflow.export(tmp_path / "narrow", tmp_path / "out")
+    cases.assert_same_bits(cases.load_folder(tmp_path / "out"), model.tensors["fp32"])
+
+
+def test_stages_are_cut_as_deepspeed_cuts_them():
+    """Its two functions are taken from its source, since importing it takes seconds."""
+    source = Path(importlib.util.find_spec("deepspeed").origin).parent / "runtime" / "utils.py"
+    wanted = [node for node in ast.parse(source.read_text()).body if getattr(node, "name", "").startswith("partition_")]
+    theirs, draw = {}, random.Random(0)
+    exec(compile(ast.Module(wanted, []), source, "exec"), theirs)
+    for _ in range(300):
+        weights = draw.choices(draw.choice([(0, 1, 1), (0, 7, 7, 7, 30), range(1000)]), k=draw.randint(1, 14))
+        stages = draw.randint(1, len(weights))
+        assert balanced_starts(weights, stages) == theirs["partition_balanced"](weights, stages)[:-1]
+        assert uniform_starts(len(weights), stages) == theirs["partition_uniform"](len(weights), stages)[:-1]
 
 
 def test_a_vocabulary_of_unknown_size_loses_no_row(tmp_path):
