@@ -48,6 +48,13 @@ def test_no_axis_is_assumed_for_what_the_record_leaves_out(tmp_path):
     assert_exports(root, MEGATRON, tmp_path / "out", rules=rules)
 
 
+def test_a_result_is_read_without_the_rules_that_made_it(tmp_path):
+    case = "pipe_z1_bf16_pp2_dp2_plain"
+    warnings = shardflow.reshape(root_of(case), tmp_path / "new", tp=2, rules="megatron").warnings
+    assert any("number of attention heads is not recorded" in warning for warning in warnings)
+    assert_exports(tmp_path / "new", case, tmp_path / "out")
+
+
 def test_a_change_of_dp_needs_no_rule(tmp_path):
     root, _ = without(MEGATRON, tmp_path, "args", "universal_checkpoint_info")
     shardflow.reshape(root, tmp_path / "new", dp=3)
@@ -69,11 +76,9 @@ def test_the_user_s_rule_wins_and_the_result_records_it(tmp_path):
     rules = rules_file(tmp_path, f"rules: [{{match: {NORM}, rule: split, axis: 0}}, {{match: nrom, rule: summed}}]")
     (warning,) = shardflow.reshape(root_of(MEGATRON), tmp_path / "new", tp=4, rules=rules).warnings
     assert "no tensor: nrom" in warning
-    assert torch.equal(
-        shardflow.read_tensor(root_of(MEGATRON), NORM, rules=rules), expected(MEGATRON, "fp32")[NORM].repeat(2)
-    )
-    with pytest.raises(shardflow.CheckpointError, match=f"{NORM} .* differs"):
-        shardflow.export(tmp_path / "new", tmp_path / "out")
+    shardflow.export(tmp_path / "new", tmp_path / "out")
+    wanted = expected(MEGATRON, "fp32")
+    assert_same_bits(load_folder(tmp_path / "out"), wanted | {NORM: wanted[NORM].repeat(2)})
 
 
 def test_a_rule_that_does_not_fit_the_shards_is_refused(tmp_path):

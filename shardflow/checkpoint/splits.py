@@ -84,6 +84,8 @@ class Rules:
     #: `megatron` or `neox`, if the checkpoint holds its args.
     framework: str | None = None
     autotp: bool = False
+    #: Whether the user named a preset or a file.
+    given: bool = False
     #: The tensors whose rows are a padded vocabulary, its real size, and what each shard is padded to a multiple of.
     vocabularies: list[str] = field(default_factory=list)
     vocab_size: int | None = None

@@ -92,7 +92,7 @@ class Division:
         recorded = Recorded(source.model_state, source.url)
         if not self.cut.anew and (source.shards or not recorded.is_stale(self.topology.tp, self._padded_rows)):
             return None
-        info = recorded.rewritten(self.cut.splits, self.cut.shapes, self.topology.tp, rules.autotp)
+        info = recorded.rewritten(self.cut.splits, self.cut.shapes, self.topology.tp, rules)
         if self._padded_rows and rules.vocab_size:
             info |= recorded.vocabulary(rules.vocabularies, rules.vocab_size)
         if self._padded_rows and {"padded_vocab_size", "original_vocab_size"} & info.keys():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardflow.checkpoint.splits import Kind, Split
+from shardflow.checkpoint.splits import Kind, Rules, Split
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed import affine
 
@@ -16,13 +16,15 @@ _VOCABULARY, _SUB_PARAMS, _WIDTHS = (
     "sub_param_shard_widths",
 )
 _AFFINE, _UNSUPPORTED = "affine_map", "autotp_unsupported_parameter_patterns"
+#: What DeepSpeed has no list for, and passes over. They spare the next reader the rules that made a checkpoint.
+_OWN_LISTS = {"shardflow_axis_0_patterns": Split(Kind.SPLIT), "shardflow_summed_patterns": Split(Kind.SUMMED)}
 #: In the order in which DeepSpeed's converter tries them. It cuts whatever is left on axis 0, which is a guess.
 _LISTS = {
     "tp_replicated_parameter_patterns": Split(Kind.REPLICATED),
     "parameter_to_average_patterns": Split(Kind.AVERAGED),
     "parameter_with_2_sub_params_cat_dim_0": Split(Kind.SPLIT, 0, (1, 1)),
     "parameter_with_row_parallelism_patterns": Split(Kind.SPLIT, 1),
-}
+} | _OWN_LISTS
 
 
 def _anchored(name: str) -> str:
@@ -98,13 +100,15 @@ class Recorded:
         return {"original_vocab_size": size, _VOCABULARY: [*(self.info.get(_VOCABULARY) or ()), *added]}
 
     def rewritten(
-        self, splits: Mapping[str, Split], shapes: Mapping[str, tuple[int, ...]], tp: int, autotp: bool
+        self, splits: Mapping[str, Split], shapes: Mapping[str, tuple[int, ...]], tp: int, rules: Rules
     ) -> dict[str, Any]:
         """The record for tensors of these whole shapes, cut anew. Patterns that are still true stay."""
         splits = {name: replace(split, widths=None) for name, split in splits.items()}
         info = {key: value for key, value in self.info.items() if key not in (_AFFINE, _WIDTHS, _SUB_PARAMS)}
         listed = set()
         for key, kind in _LISTS.items():
+            if key in _OWN_LISTS and key not in info and not rules.given:
+                continue
             names = {name for name, split in splits.items() if split.divides_like(kind)}
             found = {name: self._patterns[key].find(name) for name in splits}
             wrong = {pattern for name, pattern in found.items() if name not in names}
@@ -120,9 +124,9 @@ class Recorded:
                 fused.append({"patterns": [_anchored(name)], "shape": shape, "partition_dim": split.axis})
         info |= {_SUB_PARAMS: fused} if fused or _SUB_PARAMS in self.info else {}
         info |= {_WIDTHS: widths} if widths else {}
-        if autotp:
+        if rules.autotp:
             info |= {"universal_checkpoint_version": 0.4, _UNSUPPORTED: {}}
-        if autotp and tp > 1:
+        if rules.autotp and tp > 1:
             maps = {
                 _anchored(name): affine.entry_for(split, shapes[name], tp)
                 for name, split in splits.items()

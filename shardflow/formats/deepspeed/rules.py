@@ -91,6 +91,7 @@ def find_rules(checkpoint: DeepSpeedCheckpoint, shapes: Shapes, tp: int, root: S
     files = [own, *presets]
     rules = Rules(
         framework=framework,
+        given=bool(given.file or given.preset),
         autotp=first([own.autotp, autotp or None, *(file.autotp for file in presets)]) or False,
         vocab_size=first([given.vocab_size, facts.get("vocab_size"), recorded.vocab_size]),
         vocab_multiple=facts.get("vocab_multiple"),

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+from shardflow.checkpoint.experts import parse_expert
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
 from shardflow.checkpoint.pieces import row_major_strides
 from shardflow.checkpoint.values import Storage, View, as_view
@@ -54,7 +55,7 @@ def read_stage0(
             masters = [[_view(master) for master in group] for group in saved.get("fp32_groups", ())]
             shapes = [[master.shape for master in group] for group in masters]
             patterns = shapes if has_masters else [list(map(_shape_of_state, group)) for group in states]
-            names = names or match_by_order({name: view.shape for name, view in weights.items()}, patterns)
+            names = names or _match_groups(weights, patterns, groups)
             _check_shapes(names, weights, patterns)
         by_name = dict(zip(itertools.chain(*names), itertools.chain(*masters), strict=has_masters))
         _check_values(checkpoint, {n: view for n, view in by_name.items() if n not in stale}, weights, store)
@@ -107,6 +108,16 @@ def _shape_of_state(state: Mapping[str, Any]) -> Shape | None:
     """None, which matches any shape, for a parameter that has no state."""
     shapes = {view.shape for key, value in state.items() if key != "step" and (view := as_view(value))}
     return shapes.pop() if len(shapes) == 1 else None
+
+
+def _match_groups(
+    weights: Mapping[str, View], patterns: Sequence[Sequence[Shape | None]], groups: Sequence[Mapping[str, Any]]
+) -> list[list[str]]:
+    """Where the job set experts apart, they fit only its groups of experts. An extra axis marks both."""
+    marks = [(-1,) if group.get("moe") else () for group in groups]
+    shapes = {name: view.shape + (max(marks) if parse_expert(name) else ()) for name, view in weights.items()}
+    marked = [[None if one is None else one + mark for one in row] for row, mark in zip(patterns, marks, strict=True)]
+    return match_by_order(shapes, marked)
 
 
 def match_by_order(weights: Mapping[str, Shape], patterns: Sequence[Sequence[Shape | None]]) -> list[list[str]]:
