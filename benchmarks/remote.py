@@ -14,7 +14,7 @@ from benchmarks.rounds import Bench, remove, require_equal, shardflow
 BOTH = ("source", "destination")
 _DELAY_S = 0.030
 _THREADS_OF_A_RESHAPE = """
-import threading, time, psutil, shardflow.api, shardflow.storage.s3
+import threading, time, psutil, shardflow.verbs.convert, shardflow.storage.s3
 process, busy = psutil.Process(), {}
 def times():
     return {thread.id: thread.user_time + thread.system_time for thread in process.threads()}

@@ -10,7 +10,6 @@ from shardflow.errors import CheckpointError, DestinationError, PlacementError, 
 from shardflow.version import VERSION
 
 if TYPE_CHECKING:
-    from shardflow.api import export, inspect, read_tensor, reshape
     from shardflow.checkpoint.topology import Topology
     from shardflow.events import notify
     from shardflow.placement.result import PlacedRank, PlacementResult
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     from shardflow.transfer.inspection import CheckpointInfo, TensorInfo
     from shardflow.transfer.migration.migration import MigratedFolder, Migration
     from shardflow.transfer.result import Result, ResultFile
+    from shardflow.verbs.convert import export, reshape
+    from shardflow.verbs.inspect import inspect, read_tensor
     from shardflow.verbs.migrate import migrate
     from shardflow.verbs.place import place
     from shardflow.verbs.profile import profile
@@ -77,7 +78,6 @@ __all__ = [
 
 # Loaded on first use, so that `shardflow --help` does not wait for numpy.
 _NAMES = {
-    "api": "export inspect read_tensor reshape",
     "checkpoint.topology": "Topology",
     "events": "notify",
     "placement.result": "PlacedRank PlacementResult",
@@ -90,6 +90,8 @@ _NAMES = {
     "transfer.inspection": "CheckpointInfo TensorInfo",
     "transfer.migration.migration": "MigratedFolder Migration",
     "transfer.result": "Result ResultFile",
+    "verbs.convert": "export reshape",
+    "verbs.inspect": "inspect read_tensor",
     "verbs.migrate": "migrate",
     "verbs.place": "place",
     "verbs.profile": "profile",

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardflow import api
 from shardflow.errors import DestinationError, ShardflowError, StorageError
 from shardflow.orchestration import api_is_configured
 from shardflow.text import counted, format_size
+from shardflow.verbs.convert import export, reshape
+from shardflow.verbs.inspect import inspect, read_tensor
 
 _RANKS, _NEW_RANKS, _STEPS, _BATCH = 4, 3, 20, 48
 _MARKER = "made-by-shardflow-demo"
@@ -36,7 +37,7 @@ def run_demo(directory: str | None, report: Callable[[str], None]) -> list[str]:
         source, reshaped, exported = folder / "checkpoint", folder / "reshaped", folder / "exported"
         model, optimizer = _train()
         _save_like_zero2(model, optimizer, source)
-        info = api.inspect(source)
+        info = inspect(source)
         say(
             f"1. Trained {info.parameters:,} parameters for {_STEPS} steps, and saved them as ZeRO-2 on {_RANKS} ranks."
         )
@@ -45,8 +46,8 @@ def run_demo(directory: str | None, report: Callable[[str], None]) -> list[str]:
         say(f"2. Running two flows on {server}: discover, validate, partition, merge, write.")
         common: dict[str, Any] = {"memory": "4MiB", "overwrite": True, "prefect": True}
         for result in (
-            api.reshape(source, reshaped, dp=_NEW_RANKS, zero_stage=3, **common),
-            api.export(reshaped, exported, format="torch", **common),
+            reshape(source, reshaped, dp=_NEW_RANKS, zero_stage=3, **common),
+            export(reshaped, exported, format="torch", **common),
         ):
             amount = f"{format_size(result.size)} in {counted(result.units, 'work unit')}"
             say(f"   Flow run {result.flow_run} wrote {result.summary} to {result.destination} ({amount}).")
@@ -127,7 +128,7 @@ def _check(model: nn.Module, optimizer: torch.optim.AdamW, reshaped: Path, expor
         pairs[name] = weights[name], parameter.detach()
         for key in _MOMENTS:
             pairs[f"{key} of {name}"] = (
-                api.read_tensor(reshaped, name, role=key),
+                read_tensor(reshaped, name, role=key),
                 optimizer.state[parameter][key],
             )
     if wrong := [

@@ -3,14 +3,13 @@
 import logging
 import posixpath
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from shardflow.errors import DestinationError, UsageError
 from shardflow.storage.base import STATE_FOLDER, Store
 from shardflow.storage.urls import open_store
 from shardflow.text import format_size, some
-
-Status = Literal["written", "unchanged", "planned"]
+from shardflow.transfer.result import Status
 
 
 def read_file(url: str, options: Mapping[str, Any] | None, max_bytes: int) -> bytes | None:

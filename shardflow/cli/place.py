@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-import shardflow
 from shardflow import defaults
 from shardflow.cli import options, output
+from shardflow.cli.running import run_verb
 from shardflow.text import counted, some
 
 if TYPE_CHECKING:
@@ -67,11 +67,7 @@ def place(
     as_json: options.Json = False,
 ) -> None:
     """Choose a GPU for each rank, and write the files that start the job that way."""
-    result = shardflow.place(**options.to_parameters(locals()))
-    if as_json:
-        output.show_json(result)
-    else:
-        show(result)
+    run_verb("place", locals(), show)
 
 
 def show(result: "PlacementResult") -> None:
@@ -90,5 +86,4 @@ def show(result: "PlacementResult") -> None:
     done = {"planned": "Would write to", "written": "Wrote to", "unchanged": "Already in"}[result.status]
     output.show(f"{done} {result.destination}: {', '.join(result.files)}.")
     output.show("\n  ".join(["To start the job", *(f"{name}: {usage}" for name, usage in result.launchers.items())]))
-    if result.flow_run:
-        output.show(f"Prefect flow run: {result.flow_run}")
+    output.show_notes((), result.flow_run)

@@ -6,10 +6,10 @@ from typer import Argument, Option
 
 from shardflow import defaults
 from shardflow.cli import options, output
-from shardflow.errors import ShardflowError
+from shardflow.cli.running import run_verb
 
 if TYPE_CHECKING:
-    from shardflow.profiling.result import ProfileResult
+    from shardflow import ProfileResult
 
 _FILES_SHOWN = 20
 
@@ -43,20 +43,7 @@ def profile(
     as_json: options.Json = False,
 ) -> None:
     """Report where each step's time went, and which rank held the others up."""
-    parameters = options.to_parameters(locals())
-    from shardflow.cli.progress import showing_progress
-    from shardflow.profiling.result import ProfileResult
-    from shardflow.verbs.profile import profile
-
-    tell = output.show_json if as_json else show
-    try:
-        with showing_progress("profile"):
-            result = profile(**parameters)
-    except ShardflowError as error:
-        if isinstance(error.report, ProfileResult):
-            tell(error.report)
-        raise
-    tell(result)
+    run_verb("profile", locals(), show)
 
 
 def show(result: "ProfileResult") -> None:
@@ -69,5 +56,4 @@ def show(result: "ProfileResult") -> None:
         more = len(result.traces) - _FILES_SHOWN
         lines = result.traces[:_FILES_SHOWN] + [f"... and {more:,} more (--json lists them all)"] * (more > 0)
         output.show("\n".join(f"  {line}" for line in lines))
-    if result.flow_run:
-        output.show(f"Prefect flow run: {result.flow_run}")
+    output.show_notes((), result.flow_run)

@@ -4,13 +4,12 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from shardflow.cli.output import show
 from shardflow.text import format_size
-from shardflow.transfer.progress import listener
+from shardflow.transfer.progress import Listener, listener
 
-Listener = Callable[[int, int], None]
 _LINE_EVERY_S = 10.0
 
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import shardflow
 from shardflow import defaults
 from shardflow.cli import options, output, place
+from shardflow.cli.running import run_verb
 
 if TYPE_CHECKING:
     from shardflow import RelaunchResult
@@ -59,15 +59,7 @@ def relaunch(
     as_json: options.Json = False,
 ) -> None:
     """Reshape a checkpoint for a cluster's free GPUs, and write a DeepSpeed config and launcher files."""
-    parameters = options.to_parameters(locals())
-    from shardflow.cli.progress import showing_progress
-
-    with showing_progress("relaunch"):
-        result = shardflow.relaunch(**parameters)
-    if as_json:
-        output.show_json(result)
-    else:
-        show(result)
+    run_verb("relaunch", locals(), show)
 
 
 def show(result: "RelaunchResult") -> None:
@@ -75,5 +67,4 @@ def show(result: "RelaunchResult") -> None:
     output.show_result(dataclasses.replace(result.checkpoint, notes=result.notes))
     place.show(result.placement)
     output.show(f"The job must use the config {result.ds_config}, and load the checkpoint from {result.destination}.")
-    if result.flow_run:
-        output.show(f"Prefect flow run: {result.flow_run}")
+    output.show_notes((), result.flow_run)

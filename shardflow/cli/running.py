@@ -9,13 +9,19 @@ from shardflow.errors import ShardflowError
 
 
 def run_verb(verb: str, arguments: dict[str, Any], show: Callable[[Any], None]) -> None:
+    """`arguments` are the command's, and `verb` is its function's name."""
+    parameters = options.to_parameters(arguments)
+    run_and_show(verb, lambda: getattr(shardflow, verb)(**parameters), show, arguments["as_json"])
+
+
+def run_and_show(verb: str, run: Callable[[], Any], show: Callable[[Any], None], as_json: bool) -> None:
     """A verb that got to its end and found faults has its report printed, and then its error."""
     from shardflow.cli.progress import showing_progress
 
-    present = output.show_json if arguments["as_json"] else show
+    present = output.show_json if as_json else show
     try:
         with showing_progress(verb):
-            result = getattr(shardflow, verb)(**options.to_parameters(arguments))
+            result = run()
     except ShardflowError as error:
         if error.report is not None:
             present(error.report)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardflow.cli import options, output
+from shardflow.cli.running import run_verb
 
 if TYPE_CHECKING:
-    from shardflow.trainer.files import TrainerResult
+    from shardflow import TrainerResult
 
 Settings = Annotated[
     str, typer.Argument(metavar="SETTINGS", help="A trainer's settings as YAML or JSON, or a descriptor to read back.")
@@ -25,14 +26,7 @@ def trainer(
     as_json: options.Json = False,
 ) -> None:
     """Write a Paddle trainer descriptor, as bytes and as text, without Paddle."""
-    parameters = options.to_parameters(locals())
-    from shardflow.verbs.trainer import write_trainer
-
-    result = write_trainer(**parameters)
-    if as_json:
-        output.show_json(result)
-    else:
-        show(result)
+    run_verb("write_trainer", locals(), show)
 
 
 def show(result: "TrainerResult") -> None:
@@ -43,5 +37,4 @@ def show(result: "TrainerResult") -> None:
         output.show(f"Nothing to do: {result.destination} already holds this descriptor ({what}).")
     else:
         output.show(f"Wrote {what} to {result.destination}: {' and '.join(result.files)}.")
-    if result.flow_run:
-        output.show(f"Prefect flow run: {result.flow_run}")
+    output.show_notes((), result.flow_run)

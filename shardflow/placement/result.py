@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardflow.outputs import Status
+from shardflow.transfer.result import Status
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import shlex
 import numpy as np
 
 from shardflow.errors import PlacementError
-from shardflow.outputs import Status, write_files
+from shardflow.outputs import write_files
 from shardflow.placement import launchers, picture
 from shardflow.placement.cluster import files as cluster_files
 from shardflow.placement.cluster.model import Cluster
@@ -22,6 +22,7 @@ from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
 from shardflow.text import counted
 from shardflow.transfer import stages
+from shardflow.transfer.result import Status
 
 FORMAT_VERSION = 1
 PLACEMENT_FILE, PICTURE_FILE = "placement.json", "traffic.svg"

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from shardflow.outputs import Status
 from shardflow.profiling.model import Report
 from shardflow.profiling.report.summary import markdown
 from shardflow.text import counted, format_size
+from shardflow.transfer.result import Status
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import msgspec
 
 from shardflow.errors import CheckpointError, DestinationError
-from shardflow.outputs import Status, write_files
+from shardflow.outputs import write_files
 from shardflow.profiling.baseline import Baseline, read_baseline
 from shardflow.profiling.combine import combine
 from shardflow.profiling.discovery import find_traces
@@ -23,6 +23,7 @@ from shardflow.profiling.workers import Outcome, Unit, analyse_all, make_units
 from shardflow.storage.base import Entry, Store
 from shardflow.storage.urls import open_store
 from shardflow.text import counted, some
+from shardflow.transfer.result import Status
 from shardflow.version import VERSION
 
 _UNREADABLE_SHOWN = 10

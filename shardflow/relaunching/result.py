@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from shardflow.checkpoint.topology import Topology
-from shardflow.outputs import Status
 from shardflow.placement.result import PlacementResult
-from shardflow.transfer.result import Result
+from shardflow.transfer.result import Result, Status
 
 
 @dataclass(frozen=True)

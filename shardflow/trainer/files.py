@@ -11,11 +11,12 @@ from typing import Any
 
 from shardflow.errors import UsageError
 from shardflow.formats.settings_files import Document, nearest, parse_document
-from shardflow.outputs import Status, read_file, write_files
+from shardflow.outputs import read_file, write_files
 from shardflow.storage.urls import open_store
 from shardflow.text import MIB, decode_text
 from shardflow.trainer import codec
 from shardflow.trainer.classes import CLASSES, Trainer
+from shardflow.transfer.result import Status
 
 BYTES_FILE, TEXT_FILE = "trainer_desc.bin", "trainer_desc.prototxt"
 _MAX_BYTES = 512 * MIB

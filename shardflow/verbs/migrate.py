@@ -1,10 +1,10 @@
 """Copying checkpoints between stores."""
 
 from shardflow import defaults
-from shardflow.orchestration import wants_flow
 from shardflow.transfer import stages
 from shardflow.transfer.job import Location, StorageOptions, migrate_job
 from shardflow.transfer.migration.migration import Migration, Surveyed, copy_all
+from shardflow.verbs.dispatch import dispatch
 
 
 def migrate(
@@ -25,11 +25,4 @@ def migrate(
 
     If any is left out, the others are copied and it raises CheckpointError, whose `report` is the result.
     """
-    parameters = {name: value for name, value in locals().items() if name != "prefect"}
-    job = migrate_job(**parameters)
-    if not wants_flow(prefect):
-        return copy_all(Surveyed(job), stages.carry_out)
-    from shardflow.flows.base import run_flow
-
-    result: Migration = run_flow("migrate", parameters)
-    return result
+    return dispatch("migrate", locals(), migrate_job, lambda job: copy_all(Surveyed(job), stages.carry_out))

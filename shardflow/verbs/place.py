@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
-from shardflow.orchestration import wants_flow
 from shardflow.placement import stages
 from shardflow.placement.request import place_job
 from shardflow.placement.result import PlacementResult
 from shardflow.transfer.job import Location, StorageOptions
+from shardflow.verbs.dispatch import dispatch
 
 
 def place(
@@ -38,11 +38,4 @@ def place(
 
     `source` is the cluster file. The traffic comes from one of `ops`, `traces` and `checkpoint`.
     """
-    parameters = {key: value for key, value in locals().items() if key != "prefect"}
-    job = place_job(**parameters)
-    if not wants_flow(prefect):
-        return stages.place(job)
-    from shardflow.flows.base import run_flow
-
-    result: PlacementResult = run_flow("place", parameters)
-    return result
+    return dispatch("place", locals(), place_job, stages.place)

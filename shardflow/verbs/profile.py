@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
-from shardflow.orchestration import wants_flow
 from shardflow.profiling import stages
 from shardflow.profiling.job import profile_job
 from shardflow.profiling.result import ProfileResult
 from shardflow.transfer.job import Location, StorageOptions
+from shardflow.verbs.dispatch import dispatch
 
 
 def profile(
@@ -31,11 +31,4 @@ def profile(
 
     If a file cannot be read, the report on the rest is written, and a CheckpointError carries it as its `report`.
     """
-    parameters = {name: value for name, value in locals().items() if name != "prefect"}
-    job = profile_job(**parameters)
-    if not wants_flow(prefect):
-        return stages.run(job)
-    from shardflow.flows.base import run_flow
-
-    result: ProfileResult = run_flow("profile", parameters)
-    return result
+    return dispatch("profile", locals(), profile_job, stages.run)

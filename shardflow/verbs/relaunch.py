@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
-from shardflow.orchestration import wants_flow
 from shardflow.relaunching import stages
 from shardflow.relaunching.request import relaunch_job
 from shardflow.relaunching.result import RelaunchResult
 from shardflow.transfer.job import Location, StorageOptions
+from shardflow.verbs.dispatch import dispatch
 
 
 def relaunch(
@@ -55,11 +55,4 @@ def relaunch(
 
     Unless `dp` is given, it is the largest that fits the free GPUs and keeps the global batch.
     """
-    parameters = {key: value for key, value in locals().items() if key != "prefect"}
-    job = relaunch_job(**parameters)
-    if not wants_flow(prefect):
-        return stages.relaunch(job)
-    from shardflow.flows.base import run_flow
-
-    result: RelaunchResult = run_flow("relaunch", parameters)
-    return result
+    return dispatch("relaunch", locals(), relaunch_job, stages.relaunch)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
-from shardflow.orchestration import wants_flow
 from shardflow.transfer.checking import validation
 from shardflow.transfer.job import Location, StorageOptions, validate_job
+from shardflow.verbs.dispatch import dispatch
 
 
 def validate(
@@ -33,11 +33,4 @@ def validate(
 
     If anything is wrong it raises CheckpointError, whose `report` is the result with all findings.
     """
-    parameters = {name: value for name, value in locals().items() if name != "prefect"}
-    check = validate_job(**parameters)
-    if not wants_flow(prefect):
-        return validation.validate(check)
-    from shardflow.flows.base import run_flow
-
-    result: validation.Validation = run_flow("validate", parameters)
-    return result
+    return dispatch("validate", locals(), validate_job, validation.validate)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
-from shardflow.orchestration import wants_flow
 from shardflow.transfer.checking import comparison
 from shardflow.transfer.checking.report import Verification
 from shardflow.transfer.job import Location, StorageOptions, verify_job
+from shardflow.verbs.dispatch import dispatch
 
 
 def verify(
@@ -36,11 +36,4 @@ def verify(
 
     If they differ it raises CheckpointError, whose `report` is the result with all differences.
     """
-    parameters = {name: value for name, value in locals().items() if name != "prefect"}
-    check = verify_job(**parameters)
-    if not wants_flow(prefect):
-        return comparison.verify(check)
-    from shardflow.flows.base import run_flow
-
-    result: Verification = run_flow("verify", parameters)
-    return result
+    return dispatch("verify", locals(), verify_job, comparison.verify)

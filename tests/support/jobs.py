@@ -1,7 +1,7 @@
 """A job for a process of its own. What this imports is loaded once, before the processes are forked."""
 
-import shardflow.api
 import shardflow.storage.s3
+import shardflow.verbs.convert
 import shardflow.verbs.migrate
 
 
