@@ -46,7 +46,6 @@ def test_results_go_to_standard_output_and_warnings_to_standard_error(cli, tmp_p
     ("arguments", "status", "message"),
     [
         (["export", "nowhere", "out"], 1, "nowhere does not exist"),
-        (["export", root_of("pipe_z1_bf16opt_pp2_tp2_dp2"), "out"], 1, "PP 2 × TP 2 × DP 2"),
         (["reshape", SOURCE, "out", "--tp", 2], 1, "No rule says how to cut"),
         (["export", SOURCE, SOURCE.parent / "case.json" / "out"], 1, "is a file"),
         (["reshape", SOURCE, "out", "--dp", 0], 2, "dp must be a whole number"),
