@@ -128,8 +128,8 @@ def test_model_config_stands_in_for_configs_that_are_lost(names, tmp_path):
 
 
 def test_the_user_s_value_wins_with_a_warning_and_a_typo_is_named(tmp_path):
-    result = export(megatron_llama(), tmp_path, "llama", {"rope_theta": "5e5", "rms_norm_esp": 1})
-    assert config_of(tmp_path)["rope_theta"] == 500000
+    result = export(megatron_llama(), tmp_path, "llama", {"rope_theta": "5e5", "rms_norm_esp": 1, "vocab_size": "38"})
+    assert (config_of(tmp_path)["rope_theta"], config_of(tmp_path)["vocab_size"]) == (500000, 38)
     assert "rope_theta is 500000.0 according to --model-config but 517.0" in result.warnings[0]
     assert "rms_norm_esp" in result.warnings[1] and "rms_norm_esp" not in config_of(tmp_path)
 

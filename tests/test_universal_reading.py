@@ -68,7 +68,7 @@ def test_it_holds_what_the_live_engine_did(case, maker, converted, tmp_path):
     assert_exports_the_live_state(source, case, tmp_path / "out")
     found, wanted = shardflow.inspect(source), shardflow.inspect(root_of(case))
     assert found.format == "universal"
-    for field in ("topology", "step", "optimizer_steps", "param_groups", "aliases", "precision"):
+    for field in ("topology", "stage_starts", "step", "optimizer_steps", "param_groups", "aliases", "precision"):
         assert getattr(found, field) == getattr(wanted, field)
 
 
@@ -192,6 +192,14 @@ def test_a_tag_picks_the_universal_copy_beside_a_native_checkpoint(converted, tm
     root, _ = cases.copy_of(case, tmp_path)
     shutil.copytree(converted / case, root, dirs_exist_ok=True)
     assert [shardflow.inspect(root, tag=tag).format for tag in (None, "step3")] == ["deepspeed", "universal"]
+
+
+def test_from_bucket_to_bucket(s3, tmp_path):
+    case, bucket = "z3_bf16_dp3_frozen_buffers", f"s3://{s3.bucket}"
+    shardflow.reshape(root_of(case), f"{bucket}/universal", format="universal")
+    shardflow.migrate(f"{bucket}/universal", f"{bucket}/moved")
+    shardflow.reshape(f"{bucket}/moved", f"{bucket}/native", dp=2)
+    assert_exports_the_live_state(f"{bucket}/native", case, tmp_path)
 
 
 def test_a_newer_record_asks_for_an_upgrade(tmp_path):

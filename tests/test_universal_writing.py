@@ -32,9 +32,9 @@ def slow(*values):
     ("case", "job"),
     [
         ("z2_bf16_dp3_roundrobin", "--dp 2 --stage 3 --zero {}"),
-        ("z3_bf16_dp4_subgroups", "--dp 3 --stage 2 --zero {}"),
+        slow("z3_bf16_dp4_subgroups", "--dp 3 --stage 2 --zero {}"),
         ("megatron_z1_fp32_tp1_dp2", "--dp 1 --tp 2"),
-        ("pipe_z1_bf16opt_pp2_tp2_dp2", "--dp 1 --tp 1 --pp 3"),
+        slow("pipe_z1_bf16opt_pp2_tp2_dp2", "--dp 1 --tp 1 --pp 3"),
         slow("megatron_z1_fp32_tp2_dp2", "--dp 2 --tp 1 --stage 3"),
         slow("megatron_z1_fp32_tp2_dp2", "--dp 1 --tp 4 --stage 2"),
         slow("pipe_z1_fp32_pp2_tp2_dp1", "--dp 1 --tp 4 --pp 1"),

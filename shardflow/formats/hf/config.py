@@ -66,7 +66,7 @@ def resolve_fields(
     problems, unknown = [], []
     for name, field in family.fields.items():
         claims = dict(_claims(name, field, match, evidence, scope))
-        typed = {origin: _typed(value, field.type) for origin, value in claims.items()}
+        typed = {origin: typed_as(value, field.type) for origin, value in claims.items()}
         if wrong := [origin for origin, value in typed.items() if value is None]:
             problem = f"{name} must be {_KINDS[field.type]}, but is {claims[wrong[0]]!r} according to {wrong[0]}."
             if wrong[0] == _GIVEN:
@@ -120,7 +120,7 @@ def _claims(
     return ((origin, value) for origin, value in claims.items() if value is not None)
 
 
-def _typed(value: Any, kind: str) -> Any:
+def typed_as(value: Any, kind: str) -> Any:
     """None for a value that is not of this kind. YAML 1.1 reads `1e-5` as text."""
     if kind in ("bool", "str"):
         return value if type(value).__name__ == kind and value != "" else None

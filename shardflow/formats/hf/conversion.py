@@ -8,7 +8,7 @@ from shardflow.checkpoint.model import Checkpoint, Tensor
 from shardflow.checkpoint.renaming import Origin, renamed
 from shardflow.checkpoint.tiling import narrow, view
 from shardflow.errors import CheckpointError, UsageError
-from shardflow.formats.hf.config import Evidence, check_model_type, resolve_fields, whole_config
+from shardflow.formats.hf.config import Evidence, check_model_type, resolve_fields, typed_as, whole_config
 from shardflow.formats.hf.expressions import UNKNOWN, evaluate
 from shardflow.formats.hf.family import Family, spelled_out
 from shardflow.formats.hf.matching import OWN, Match, best_match, folded
@@ -131,9 +131,10 @@ def _vocabulary_size(
     tensors = [sources[name] for name in (family.embedding, family.head) if name in sources]
     rows = min(tensor.shape[0] if tensor.shape else 0 for tensor in tensors)
     real = min((model.unpadded_rows[t.name] for t in tensors if t.name in model.unpadded_rows), default=None)
-    stated = evidence.stated(VOCABULARY)
-    if stated is not None and (type(stated) is not int or stated < 1):
-        raise UsageError(f"{VOCABULARY} must be a whole number above 0, not {stated!r}.")
+    written = evidence.stated(VOCABULARY)
+    stated = typed_as(written, "int")
+    if written is not None and stated is None:
+        raise UsageError(f"{VOCABULARY} must be a whole number above 0, not {written!r}.")
     size: int = stated or real or rows
     if not (real or 1) <= size <= rows:
         has = f"{real:,} tokens, padded to {rows:,} rows" if real else f"{rows:,} rows"
