@@ -51,6 +51,7 @@ def test_workers_read_blocks_and_move_every_tensor_themselves(cluster, server, s
     assert set(kept.values()) == {0}
 
 
+@pytest.mark.slow
 def test_steps_run_on_the_cluster_of_the_flow_above(cluster, server, job, tmp_path, monkeypatch):
     monkeypatch.setattr("shardflow.transfer.worker.Worker.run", None)
     config = {"flow": "post_training", "source": job["source"], "destination": tmp_path / "out", "reshape": {"dp": 3}}
@@ -60,7 +61,7 @@ def test_steps_run_on_the_cluster_of_the_flow_above(cluster, server, job, tmp_pa
     assert files_in(tmp_path / "out" / "migrate") == files_in(job["source"])
 
 
-@pytest.mark.parametrize("on_dask", [False, True])
+@pytest.mark.parametrize("on_dask", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_cancelled_run_stops_and_resumes(on_dask, cluster, server, job, tmp_path):
     from shardflow.transfer.progress import stop_requests
 

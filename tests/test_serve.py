@@ -54,18 +54,20 @@ def test_a_schedule_leaves_half_a_checkpoint_and_converts_it_once_when_whole(ser
     assert server.get("/deployments/name/shardflow/timed")["paused"]
 
 
-def test_events_and_calls_convert_once_and_only_under_the_roots(server, s3, tmp_path):
+def test_events_and_calls_convert_once_and_only_under_the_roots(server, s3, cli, tmp_path):
     missing, log = optimizer_file(TAG, 2), tmp_path / "serve.log"
     early, called = upload(s3, TAG, "saved/early"), upload(s3, TAG, "saved/called")
     s3.rm_file(key := f"{s3.bucket}/saved/early/{missing.name}")
     with serving(tmp_path, config_for("saved", s3, trigger=True)):
         assert shardflow.notify(upload(s3, TAG, "saved-elsewhere/step1"))
-        assert shardflow.notify(early) and shardflow.notify(f"{early}/")
+        assert shardflow.notify(early)
+        assert cli("notify", "--", f"{early}/").stdout == f"Sent shardflow.checkpoint.saved for {early}.\n"
         for run in eventually(lambda: len(runs := server.runs_of("saved", "RUNNING")) == 2 and runs):
             eventually(lambda run=run: "early: waiting" in server.log_of(run))
         assert s3.find(f"{s3.bucket}/saved-out") == []
         s3.pipe_file(key, missing.read_bytes())
-        run = server.finished(server.start("saved", source=called))
+        run = server.finished(server.start("saved", key="retried", source=called))
+        assert server.start("saved", key="retried", source=called)["id"] == run["id"]
         assert (run["state_type"], run["name"]) == ("COMPLETED", "saved saved/called")
         refused = server.finished(server.start("saved", source=called, destination=f"s3://{s3.bucket}/other"))
         assert refused["state_type"] == "FAILED"
@@ -91,7 +93,7 @@ def test_notify_never_raises_and_imports_nothing_heavy():
 def test_cancelling_a_served_run_leaves_it_resumable(server, tmp_path):
     root = Model([[(1000, 1000)] * 4]).save(tmp_path / "root", Settings(4, 3))
     config = {"name": "slowly", "flow": "reshape", "source": root, "destination": tmp_path / "out", "dp": 3}
-    with serving(tmp_path, config | {"memory": "8KiB", "workers": 1}):
+    with serving(tmp_path, config | {"memory": "10KiB", "workers": 1}):
         run = server.start("slowly")
         eventually(lambda: list(tmp_path.glob("out/step7/.shardflow/receipts/0")))
         server.cancel(run)

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import pytest
+from prefect.blocks.core import Block
+from pydantic import SecretStr
 
 import shardflow
 from shardflow.flows.sweep import sweep
@@ -26,7 +28,7 @@ CASE, TRAINER = "z2_bf16_dp3", "hf_trainer_z3_bf16_dp2"
 WEIGHTS = expected(CASE, "fp32")
 WEIGHTS["lm_head.weight"] = WEIGHTS["embedding.word_embeddings.weight"]
 HALVED = [CASE, "z3_fp32_dp2", "fsdp2_dcp_fp32_dp3", "universal", "safetensors"]
-HALVED += [next(case for case in cases.ALL if case.startswith(kind)) for kind in ("pipe", "moe")]
+HALVED += [pytest.param(case, marks=pytest.mark.slow) for case in cases.MODEL_PARALLEL]
 DATA_FILES = (".pt", ".distcp", ".safetensors")
 CONFIGS = Path(__file__).parents[1] / "configs"
 TRACES = DATA.parent / "traces" / "gloo-ddp-4rank-straggler"
@@ -246,6 +248,7 @@ def test_a_sweep_of_post_training_does_only_the_missing_steps(server, tmp_path):
     assert len(server.runs_to(tmp_path / "out/a/global_step1/export")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "written"),
     [
@@ -277,8 +280,9 @@ def test_an_example_runs_and_prints_its_result(example, written, server, tmp_pat
 
 def test_credentials_come_from_blocks_and_reach_no_record(server, s3, s3_endpoint, monkeypatch):
     secret = ISOLATED["AWS_SECRET_ACCESS_KEY"]
+    key = ISOLATED["AWS_ACCESS_KEY_ID"]
     for name in ("training", "archive"):
-        server.save_secret(name, {"key": ISOLATED["AWS_ACCESS_KEY_ID"], "secret": secret, "endpoint_url": s3_endpoint})
+        server.save_secret(name, {"key": key, "secret": secret, "endpoint_url": s3_endpoint})
     monkeypatch.setenv("SOURCE", upload(s3, root_of(CASE), "run"))
     monkeypatch.setenv("DESTINATION", f"s3://{s3.bucket}/copy")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
@@ -287,5 +291,17 @@ def test_credentials_come_from_blocks_and_reach_no_record(server, s3, s3_endpoin
     runs = server.runs_to(f"s3://{s3.bucket}/copy")
     assert [run["parameters"]["source_options"] for run in runs] == [{"block": "secret/training"}] * 2
     assert secret not in json.dumps([runs, list(map(server.artifacts, runs))])
+
+    class AwsCredentials(Block):
+        """With the field names of prefect-aws."""
+
+        _block_type_slug = "aws-credentials"
+        aws_access_key_id: str
+        aws_secret_access_key: SecretStr
+        aws_client_parameters: dict
+
+    client = {"endpoint_url": s3_endpoint, "use_ssl": True}
+    AwsCredentials(aws_access_key_id=key, aws_secret_access_key=secret, aws_client_parameters=client).save("aws")
+    assert shardflow.validate(f"s3://{s3.bucket}/copy", source_options={"block": "aws-credentials/aws"}).valid
     with pytest.raises(shardflow.UsageError, match=r"no block secret/trainig. Did you mean 'secret/training'"):
         shardflow.run({"flow": "validate", "source": "s3://a/b", "source_options": {"block": "secret/trainig"}})

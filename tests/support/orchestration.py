@@ -31,7 +31,10 @@ class Api:
         self.url, self.http = url, httpx.Client(base_url=url, timeout=60)
 
     def post(self, path, **body):
-        return self.http.post(path, json=body).raise_for_status().json()
+        def answered():  # SQLite's locks come as 503.
+            return (reply := self.http.post(path, json=body)).status_code != 503 and reply
+
+        return eventually(answered).raise_for_status().json()
 
     def get(self, path):
         return self.http.get(path).raise_for_status().json()
@@ -45,9 +48,9 @@ class Api:
     def runs_of(self, deployment, *states):
         return self.runs(deployments={"name": {"any_": [deployment]}}, flow_runs={"state": {"type": {"any_": states}}})
 
-    def start(self, deployment, **parameters):
+    def start(self, deployment, key=None, **parameters):
         found = self.get(f"/deployments/name/shardflow/{deployment}")
-        return self.post(f"/deployments/{found['id']}/create_flow_run", parameters=parameters)
+        return self.post(f"/deployments/{found['id']}/create_flow_run", parameters=parameters, idempotency_key=key)
 
     def finished(self, run):
         return eventually(lambda: (now := self.get(f"/flow_runs/{run['id']}"))["state_type"] in FINAL and now)
