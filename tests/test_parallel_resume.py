@@ -51,13 +51,11 @@ def job(pp=1, tp=1, dp=1, **more):
     ],
 )
 def test_real_checkpoints(oracle, tmp_path, case, sizes):
-    shardflow.reshape(root_of(case), tmp_path / "new", **sizes)
+    notes = shardflow.reshape(root_of(case), tmp_path / "new", **sizes).notes
     more = ["--fp32-grads"] if "z0" in case else []
     resumed = oracle.run(tmp_path / "live", "--like", DATA / case, "--resume", tmp_path / "new", *flags(sizes), *more)
     saved = describe(case)
-    if (
-        sizes.get("stage_starts") == "0,2,7"
-    ):  # The first stage has only the embedding, and DeepSpeed drops empty groups.
+    if "Stage starts: 0,2," in str(notes):  # The first stage has only the embedding, and DeepSpeed drops empty groups.
         saved["param_groups"].pop()
     assert_resumed(resumed, (load_file(DATA / case / "expected.safetensors"), saved))
     # The head has no layer file, so DeepSpeed does not load its unused working copy of the positions.
@@ -140,8 +138,6 @@ ROUND_ROBIN = ["--zero", '{"round_robin_gradients": true}']
             slow(hf(name, pad_token_id=0), [job(), job(tp=2), job()], f"preset: {name.lower()}", id=name.lower())
             for name in ("Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2")
         ),
-        # DeepSpeed refuses the plan that transformers has for it, and splits it by its own rules without one.
-        slow(hf("Phi3", pad_token_id=0, base_model_tp_plan=None), [job(), job(tp=2), job()], "preset: phi3", id="phi3"),
     ],
 )
 def test_a_chain_of_jobs(oracle, tmp_path, common, jobs, rules):
@@ -152,3 +148,20 @@ def test_a_chain_of_jobs(oracle, tmp_path, common, jobs, rules):
         folder, source = tmp_path / str(index), tmp_path / str(index - 1) / "checkpoint"
         shardflow.reshape(source, folder / "new", rules=tmp_path / "rules.yaml", **sizes)
         assert_resumed(oracle.run(folder, *common, *flags(sizes), "--resume", folder / "new", "--save"), wanted)
+
+
+@pytest.mark.slow
+def test_autotp_s_fused_projections(oracle, tmp_path):
+    """AutoTP splits Phi-3 only by its own preset and without grouped queries, and then cannot run it."""
+    common = [
+        *hf("Phi3", pad_token_id=0, num_key_value_heads=4),
+        "--autotp",
+        '{"preset_model": "phi3"}',
+        "--state-only",
+    ]
+    wanted = oracle.run(tmp_path / "0", *common)
+    shardflow.reshape(tmp_path / "0" / "checkpoint", tmp_path / "two", tp=2, rules="phi3")
+    assert_resumed(oracle.run(tmp_path / "1", *common, "--tp", 2, "--resume", tmp_path / "two", "--save"), wanted)
+    (tmp_path / "1" / "checkpoint" / "config.json").unlink()  # Now only DeepSpeed's own record has the rules.
+    shardflow.reshape(tmp_path / "1" / "checkpoint", tmp_path / "one", tp=1)
+    assert_resumed(oracle.run(tmp_path / "2", *common, "--resume", tmp_path / "one"), wanted)

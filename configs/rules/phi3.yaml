@@ -1,4 +1,4 @@
-# Like Llama, with queries, keys and values fused, and gate and up.
+# Like Llama, with queries, keys and values fused, and gate and up. AutoTP's own preset for it leaves the head whole.
 format_version: 1
 preset: llama
 rules:
@@ -11,3 +11,5 @@ rules:
     rule: split
     axis: 0
     parts: 2
+  - match: '(.*\.)?(lm_head|embed_tokens)\.weight'
+    rule: replicated

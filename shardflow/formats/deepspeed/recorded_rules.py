@@ -55,7 +55,6 @@ class Recorded:
     def __init__(self, model_state: Mapping[str, Any], url: str) -> None:
         info = model_state.get(INFO)
         self.info: dict[str, Any] = info if isinstance(info, dict) else {}
-        self._url = url
         maps = self.info.get(_AFFINE) or {}
         self._maps = maps.get("params", {}) if maps.get("version") == affine.VERSION else {}
         self._fused = {pattern: one for one in self.info.get(_SUB_PARAMS) or () for pattern in one["patterns"]}
