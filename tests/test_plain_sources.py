@@ -266,3 +266,22 @@ def test_several_sets_of_weights_are_listed(tmp_path):
         save_file(weights(), tmp_path / f"{name}.safetensors")
     with pytest.raises(shardflow.CheckpointError, match=r"several sets of weights: a.safetensors, b.safetensors"):
         shardflow.inspect(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "transposed.pt"])
+def test_a_tie_is_refused_if_one_value_differs_anywhere(name, tmp_path):
+    embedding = torch.randn(9000, 64, generator=torch.Generator().manual_seed(0))
+
+    def ties(head):
+        if name.endswith(".pt"):
+            torch.save({"embedding": embedding, "head": head.T.contiguous().T}, tmp_path / name)
+        else:
+            save_file({"embedding": embedding, "head": head}, tmp_path / name)
+        return shardflow.inspect(tmp_path / name, tie=["head=embedding"]).aliases
+
+    assert ties(embedding.clone()) == {"head": "embedding"}
+    for row in (300, 8800):
+        head = embedding.clone()
+        head[row, 7] += 1
+        with pytest.raises(shardflow.CheckpointError, match="different values"):
+            ties(head)

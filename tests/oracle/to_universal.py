@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Run DeepSpeed's own ds_to_universal on several checkpoints, importing it once.
 
-    to_universal.py TAG_FOLDER OUTPUT_FOLDER [TAG_FOLDER OUTPUT_FOLDER ...]
+to_universal.py TAG_FOLDER OUTPUT_FOLDER [TAG_FOLDER OUTPUT_FOLDER ...]
 """
 
 import os

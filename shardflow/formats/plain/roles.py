@@ -4,20 +4,22 @@ import fnmatch
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
+import numpy as np
+
 from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.model import Role
+from shardflow.checkpoint.model import Role, Sources
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.group_settings import GivenGroups
 from shardflow.formats.options import Reading
 from shardflow.formats.plain.checkpoint import PlainCheckpoint, Stored
 from shardflow.formats.plain.groups import regroup
 from shardflow.storage.base import Store
-from shardflow.text import some
+from shardflow.text import MIB, some
+from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 
 #: torch's norm layers keep the first two, and rotary embeddings the third.
 _BUFFER_ENDINGS = ("running_mean", "running_var", "inv_freq", "_extra_state")
-_SAMPLES = 8
-_SAMPLE_ELEMENTS = 4096
+_COMPARED_BYTES = 2 * MIB
 
 
 def add_model(
@@ -104,7 +106,7 @@ def _tie(
             problem = f"{checkpoint.url} has no tensor {name}"
         elif alias in trained:
             problem = "each has optimizer state of its own"
-        elif alias in stored and not _look_equal(checkpoint, root, stored[alias], stored[name]):
+        elif alias in stored and not _are_equal(checkpoint.sources, root, stored[alias], stored[name]):
             problem = "they hold different values"
         if problem:
             raise CheckpointError(f"--tie cannot tie {alias} to {name}: {problem}.")
@@ -114,20 +116,27 @@ def _tie(
             checkpoint.module.setdefault(alias, stored[name])
 
 
-def _look_equal(checkpoint: PlainCheckpoint, root: Store, left: Stored, right: Stored) -> bool:
-    """By checksum, or else by samples from all along the two."""
+def _are_equal(sources: Sources, root: Store, left: Stored, right: Stored) -> bool:
+    """By checksum, or else in full: a head that was trained for a few new tokens differs only in their rows."""
     if (left.dtype, left.shape) != (right.dtype, right.shape):
         return False
     if left.place == right.place or (left.digest is not None and left.digest == right.digest):
         return True
-    numel, sources = math.prod(left.shape), checkpoint.sources
+    numel, step = math.prod(left.shape), _COMPARED_BYTES // itemsize(left.dtype)
 
-    def sample(tensor: Stored, start: int) -> bytes:
-        stop = min(start + _SAMPLE_ELEMENTS, numel)
-        # With a span of one element, no extent needs gathering.
-        extents = sorted(sources.locate(tensor.named("", Role.WEIGHT), start, stop, 1), key=lambda e: e.start)
-        return b"".join(root.read(sources.files[e.file], e.offset, e.length * itemsize(tensor.dtype)) for e in extents)
+    def agree(start: int) -> bool:
+        blocks = (_elements(sources, root, tensor, start, min(start + step, numel)) for tensor in (left, right))
+        return next(blocks) == next(blocks)
 
-    last = max(numel - _SAMPLE_ELEMENTS, 0)
-    starts = {last * index // (_SAMPLES - 1) for index in range(_SAMPLES)} if numel else set()
-    return all(sample(left, start) == sample(right, start) for start in starts)
+    return all(in_parallel(agree, range(0, numel, step), REQUESTS_AT_ONCE if root.remote else 1))
+
+
+def _elements(sources: Sources, root: Store, tensor: Stored, start: int, stop: int) -> bytearray:
+    size = itemsize(tensor.dtype)
+    block = bytearray((stop - start) * size)
+    for extent in sources.locate(tensor.named("", Role.WEIGHT), start, stop, _COMPARED_BYTES // size):
+        shape, stored, wanted = extent.grid or ((extent.length,), (1,), (1,))
+        data = root.read(sources.files[extent.file], extent.offset, extent.length * size)
+        target = np.ndarray(shape, f"V{size}", block, (extent.start - start) * size, [size * by for by in wanted])
+        target[...] = np.ndarray(shape, f"V{size}", data, 0, [size * by for by in stored])
+    return block
