@@ -285,3 +285,9 @@ def test_a_tie_is_refused_if_one_value_differs_anywhere(name, tmp_path):
         head[row, 7] += 1
         with pytest.raises(shardflow.CheckpointError, match="different values"):
             ties(head)
+
+
+def test_the_name_that_safetensors_reserves_is_refused(tmp_path):
+    torch.save({"__metadata__": torch.ones(2)}, tmp_path / "model.pt")
+    with pytest.raises(shardflow.CheckpointError, match="cannot hold a tensor named __metadata__"):
+        shardflow.export(tmp_path / "model.pt", tmp_path / "out")

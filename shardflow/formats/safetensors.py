@@ -25,6 +25,8 @@ def add_safetensors(builder: LayoutBuilder, path: str, items: Sequence[Item], en
         dtype = DTYPES[builder.dtype_of(region)]
         if dtype.safetensors is None:
             raise CheckpointError(f"{key} is {dtype.name}, which safetensors cannot hold. Use --format torch.")
+        if key in header:
+            raise CheckpointError(f"safetensors cannot hold a tensor named {key}. Use --rename, or --format torch.")
         start, end = end, end + builder.size_of(region)
         header[key] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
