@@ -281,3 +281,14 @@ def test_options_that_do_not_fit_the_format(case, options, message, tmp_path):
     source = cases.root_of(case) if case else DATA / ZERO / "expected.safetensors"
     with pytest.raises(shardflow.UsageError, match=message):
         shardflow.reshape(source, tmp_path / "out", **options)
+
+
+def test_an_option_that_the_format_has_no_use_for_is_named(tmp_path):
+    def unused(source, **options):
+        warnings = shardflow.export(source, tmp_path, dry_run=True, **options).warnings
+        return [warning.rpartition(": ")[2] for warning in warnings if "no effect" in warning]
+
+    zero, fsdp = cases.root_of(ZERO), cases.root_of(FSDP2)
+    assert unused(zero, tie=["a=b"], source_model_prefix="") == ["--source-model-prefix, --tie."]
+    assert unused(fsdp, working_weights=True, vocab_size=30) == ["--working-weights.", "--vocab-size."]
+    assert unused(zero, per_rank_state=["x"]) == unused(fsdp, source_model_prefix="model") == []

@@ -1,7 +1,7 @@
 """The one place that finds, reads and lays out a checkpoint, whatever its format."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +39,10 @@ __all__ = ["AnyCheckpoint", "Found", "discover", "format_of", "lay_out", "read"]
 
 AnyCheckpoint = DeepSpeedCheckpoint | PlainCheckpoint
 StorageOptions = Mapping[str, Any]
+#: The options of `Reading` that only some formats have a use for.
+_FOR_STATE_DICTS = ("source_model_prefix", "source_optimizer_prefix", "tie", "frozen", "buffers")
+_FOR_RANK_FILES = ("working_weights", "per_rank_state", "tp_replicas")
+_FOR_SPLITS = ("rules", "vocab_size")
 
 
 @dataclass(frozen=True)
@@ -108,16 +112,29 @@ def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
 def read(root: Store, found: Found, reading: Reading, storage_options: StorageOptions) -> AnyCheckpoint:
     """Read every header. `storage_options` are for the files of settings that `reading` names."""
     with expecting(root.url(found.tag), f"a {found.format} checkpoint"):
-        return _READERS[found.format].read(root, found.files, reading, storage_options)
+        checkpoint = _READERS[found.format].read(root, found.files, reading, storage_options)
+    idle = _FOR_RANK_FILES if isinstance(checkpoint, PlainCheckpoint) else _FOR_STATE_DICTS
+    _warn_of_unused(checkpoint, reading, idle, f"which is in the {found.format} format")
+    return checkpoint
+
+
+def _warn_of_unused(checkpoint: AnyCheckpoint, reading: Reading, options: Sequence[str], why: str) -> None:
+    """Not an error, since a sweep or a comparison gives the same options to several formats."""
+    given = [f"--{name.replace('_', '-')}" for name in options if getattr(reading, name) != getattr(Reading(), name)]
+    if given:
+        checkpoint.warnings.append(f"These options have no effect on {checkpoint.url}, {why}: {', '.join(given)}.")
 
 
 def lay_out(
     checkpoint: AnyCheckpoint, target: Export | Reshape, reading: Reading, root: Store, storage_options: StorageOptions
 ) -> Outline:
     with expecting(checkpoint.url, "its format prescribes"):
+        if isinstance(target, Reshape):
+            target = replace(target, format=target_format(checkpoint, target))
+        if isinstance(checkpoint, PlainCheckpoint) and target.format not in ("deepspeed", "universal"):
+            _warn_of_unused(checkpoint, reading, _FOR_SPLITS, "whose tensors are written as they are")
         if isinstance(target, Export):
             return lay_out_export(checkpoint, target, root, storage_options)
-        target = replace(target, format=target_format(checkpoint, target))
         adapters = take_adapters(checkpoint, root)
         if isinstance(checkpoint, PlainCheckpoint) and (head := find_omitted_head(checkpoint, root)):
             checkpoint.omitted_head = head
