@@ -326,3 +326,19 @@ def test_a_model_gives_the_same_logits_after_dcp_and_back(fetch, tmp_path):
         )
     assert torch.equal(before, after)
     shutil.rmtree(tmp_path)
+
+
+def test_data_files_in_safetensors_are_not_called_damaged(tmp_path):
+    filesystem = torch.distributed.checkpoint.filesystem
+    dcp.save({"w": torch.ones(3, 2)}, tmp_path, serialization_format=filesystem.SerializationFormat.SAFETENSORS)
+    with pytest.raises(torch.distributed.checkpoint.CheckpointException):
+        dcp.load(tmp_path)
+    with pytest.raises(shardflow.CheckpointError, match=r"SerializationFormat\.SAFETENSORS.*default format\.$"):
+        shardflow.inspect(tmp_path)
+
+
+def test_it_is_the_one_that_is_read_after_it_replaces_a_deepspeed_result(tmp_path):
+    shardflow.reshape(cases.root_of("z2_bf16_dp3"), tmp_path, dp=2)
+    shardflow.reshape(cases.root_of("z1_fp32_dp3"), tmp_path, format="dcp", overwrite=True)
+    assert shardflow.inspect(tmp_path).format == "dcp"
+    assert shardflow.verify(cases.root_of("z1_fp32_dp3"), tmp_path).equal

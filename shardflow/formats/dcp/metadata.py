@@ -106,6 +106,11 @@ def _item(
     check_tensor(key, shape)
     boxes = dict.fromkeys((_shape(c.state["offsets"]), _shape(c.state["sizes"])) for c in entry.state["chunks"])
     chunks = [Chunk(corner, sizes, range_of(corner)) for corner, sizes in boxes if 0 not in sizes]
+    if any(not chunk.range.length for chunk in chunks):
+        raise UnsupportedError(
+            f"it gives {key} no bytes, as when FileSystemWriter is given SerializationFormat.SAFETENSORS, "
+            "which torch's own reader cannot load either; save with the default format"
+        )
     return Item(path, dtype, shape, chunks, len(boxes) > 1)
 
 

@@ -16,6 +16,7 @@ from shardflow.formats.dcp.metadata import METADATA, Chunk, Item, Metadata, pick
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.geometry import ceil_div
 from shardflow.formats.deepspeed.group_settings import require_settings
+from shardflow.formats.file_roles import POINTERS
 from shardflow.formats.options import Reading, Reshape
 from shardflow.formats.outline import Outline
 from shardflow.formats.plain.checkpoint import Leaf, Leaves, PlainCheckpoint, Stored, add_leaves, dotted
@@ -36,7 +37,8 @@ _USUAL_FILE_COUNT = 1024
 
 def lay_out_dcp(source: Checkpoint, target: Reshape, reading: Reading) -> Outline:
     builder = LayoutBuilder(source.sources, source.tensors.values())
-    outline = Outline(builder.layout, "", "", OWN_FILE.pattern)
+    # With a DeepSpeed pointer left beside it, the folder would be read as the older checkpoint that this names.
+    outline = Outline(builder.layout, "", "", "|".join([OWN_FILE.pattern, *POINTERS]))
     prefixes = (
         target.model_prefix,
         target.optimizer_prefix,
