@@ -55,6 +55,20 @@ def test_the_short_form_with_ranges_racks_units_and_busy_gpus(tmp_path):
     assert rates(cluster) == [[0, 25, 5, 5], [25, 0, 5, 5], [5, 5, 0, 300], [5, 5, 300, 0]]
 
 
+@pytest.mark.parametrize(
+    ("listed", "hosts"),
+    [
+        ("gpu[01-02],big7", "gpu01 gpu02 big7"),
+        ("a[1,3],b[09-10]", "a1 a3 b09 b10"),
+        ("r[1-2]-n[7-8].local", "r1-n7.local r1-n8.local r2-n7.local r2-n8.local"),
+        ("a, b", "a b"),
+    ],
+)
+def test_hosts_are_listed_as_slurm_lists_them(listed, hosts, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"hosts: {listed}\ngpus_per_host: 1\nbandwidth: {{between_hosts: 1}}")
+    assert [host.name for host in read(tmp_path / "c.yaml").hosts] == hosts.split()
+
+
 def test_names_that_look_like_other_values_stay_text(tmp_path):
     text = "hosts: [007, 1.10, no, 1e3, 12, true, null]\ngpus_per_host: 1\nbandwidth: {between_hosts: 1}"
     (tmp_path / "c.yaml").write_text(text.replace("true, null", "'true'"))
@@ -107,6 +121,7 @@ def test_free_devices_must_exist(free, message, tmp_path):
         ({"hosts": [{"name": "a", "rack": "x"}, "b"]}, "b has none"),
         ({"hosts": [{"name": "a", "rack": "x"}, {"name": "b", "rack": "y"}]}, "'between_racks' is missing"),
         ({"hosts": ["n[1-8000]"]}, "at most 8,192 GPUs"),
+        ({"hosts": ["n[1-8000]-[1-8000]-[1-8000]"]}, "at most 8,192 GPUs"),
         ({"topology": "absent"}, "no file .*absent"),
         ({"topology": TOPOLOGY}, "it has 3 GPUs, and a is said to have 2"),
         ({"topology": TOPOLOGY.partition("GPU2\tSYS")[0]}, "cut short"),

@@ -1,5 +1,6 @@
 """The values in cluster files as people type them: bandwidths, lists of GPUs and ranges of hosts."""
 
+import itertools
 import math
 import re
 from typing import Annotated, Any
@@ -11,7 +12,9 @@ from shardflow.placement.inputs import MAX_DEVICES
 
 _RATE = re.compile(r"([-+]?[0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?)\s*(?:([MGT])(i?)(B/s|Bps|b/s|bps|bit/s|bit))?")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
-_HOST_RANGE = re.compile(r"([^\[\]]*)\[([0-9][0-9, -]*)\]([^\[\]]*)")
+_HOST_NUMBERS = re.compile(r"\[([0-9][0-9, -]*)\]")
+_HOST_PATTERN = re.compile(rf"([\w.-]|{_HOST_NUMBERS.pattern})+")
+_BETWEEN_HOSTS = re.compile(r",(?![0-9, -]*\])")
 
 
 def gigabytes_per_second(value: Any) -> float:
@@ -46,11 +49,20 @@ def local_ids(value: Any) -> frozenset[int]:
 
 
 def expand_hosts(name: str) -> list[str]:
-    """`gpu[08-10,12]`, as SLURM prints it. Any other name stands for itself."""
-    match = _HOST_RANGE.fullmatch(name)
-    if not match:
-        return [name]
-    return [f"{match[1]}{number:0{width}}{match[3]}" for numbers, width in _ranges(match[2]) for number in numbers]
+    """`gpu[08-10,12],rack[1-2]-n[1-4],login`, as SLURM prints a list. Any other name stands for itself."""
+    patterns = [pattern.strip() for pattern in _BETWEEN_HOSTS.split(name)]
+    if not all(map(_HOST_PATTERN.fullmatch, patterns)):
+        patterns = [name]
+    hosts: list[str] = []
+    for pattern in patterns:
+        parts = [
+            [f"{number:0{width}}" for numbers, width in _ranges(part) for number in numbers] if index % 2 else [part]
+            for index, part in enumerate(_HOST_NUMBERS.split(pattern))
+        ]
+        if len(hosts) + math.prod(map(len, parts)) > MAX_DEVICES:
+            raise ValueError(f"at most {MAX_DEVICES:,} GPUs can be searched")
+        hosts += map("".join, itertools.product(*parts))
+    return hosts
 
 
 Rate = Annotated[float, BeforeValidator(gigabytes_per_second)]
