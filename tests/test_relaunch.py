@@ -132,6 +132,12 @@ def test_what_cannot_be_relaunched_is_refused_before_anything_is_written(options
     assert not (tmp_path / "next").exists()
 
 
+def test_a_stage_that_deepspeed_lacks_is_refused(tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 4}}')
+    with pytest.raises(shardflow.UsageError, match="asks for ZeRO stage 4"):
+        relaunch(tmp_path, 2, ds_config=tmp_path / "ds.json")
+
+
 @pytest.mark.parametrize(
     ("case", "gpus", "options", "sizes"),
     [

@@ -31,6 +31,8 @@ def starting_config(checkpoint: Checkpoint, asked: Reshape, options: StorageOpti
             raise UsageError(f"{checkpoint.url} holds no DeepSpeed config. Give the job's with --ds-config.")
         return saved
     given = Config.from_user(read_settings(asked.ds_config, "--ds-config", options), asked.ds_config)
+    if (given.stage or 0) > 3:
+        raise UsageError(f"--ds-config asks for ZeRO stage {given.stage}, but a reshape writes stage 1, 2 or 3.")
     if given.stage is not None and asked.zero_stage not in (None, given.stage):
         raise UsageError(f"--zero-stage is {asked.zero_stage}, but --ds-config says stage {given.stage}.")
     if given.get(_ZERO) is not None:
