@@ -1,10 +1,11 @@
 """DCP's `.metadata`, a pickle of torch's dataclasses, as plain records and back."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from shardflow.checkpoint.dtypes import DTYPES
+from shardflow.checkpoint.dtypes import DTYPES, itemsize
 from shardflow.checkpoint.merging import KeyPath
 from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.values import SIZE, Global, Record, as_shape
@@ -106,9 +107,9 @@ def _item(
     check_tensor(key, shape)
     boxes = dict.fromkeys((_shape(c.state["offsets"]), _shape(c.state["sizes"])) for c in entry.state["chunks"])
     chunks = [Chunk(corner, sizes, range_of(corner)) for corner, sizes in boxes if 0 not in sizes]
-    if any(not chunk.range.length for chunk in chunks):
+    if chunks and all(chunk.range.length == math.prod(chunk.sizes) * itemsize(dtype) for chunk in chunks):
         raise UnsupportedError(
-            f"it gives {key} no bytes, as when FileSystemWriter is given SerializationFormat.SAFETENSORS, "
+            f"{key} was not stored by torch.save, as when FileSystemWriter is given SerializationFormat.SAFETENSORS, "
             "which torch's own reader cannot load either; save with the default format"
         )
     return Item(path, dtype, shape, chunks, len(boxes) > 1)
