@@ -28,12 +28,12 @@ def job(pp=1, tp=1, dp=1, **more):
 @pytest.mark.parametrize(
     ("case", "sizes"),
     [
-        (PIPE, job(pp=4)),
+        slow(PIPE, job(pp=4), id="pp up and tp down"),
         slow(PIPE, job(tp=4), id="pp down and tp up"),
         slow(PLAIN, job(pp=3, stage_starts="0,3,6"), id="given starts"),
-        ("megatron_z1_fp32_tp1_dp2", job(tp=2)),
+        slow("megatron_z1_fp32_tp1_dp2", job(tp=2), id="from TP 1"),
         (AUTOTP, job(dp=1)),
-        (MOE, job(dp=4, ep=4)),
+        slow(MOE, job(dp=4, ep=4), id="ep up"),
         slow(MOE, job(dp=2, ep=1, zero_stage=2), id="ep down"),
         slow(PIPE, job(pp=3, stage_starts="0,2,7"), id="stages that lack a group"),
         slow(PIPE, job(pp=3, tp=2), id="uneven stages"),
