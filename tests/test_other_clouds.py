@@ -89,3 +89,12 @@ def test_a_refusal_shows_no_key(cloud, cli):
     wrong = cloud.options["connection_string"].replace("AccountKey=", "AccountKey=aHVudGVyMmh1")
     done = cli("validate", cloud.url, "--source-option", f"connection_string={wrong}", status=1)
     assert cloud.url in done.stderr and "aHVudGVyMmh1" not in done.stderr
+
+
+def test_the_source_is_no_destination_under_another_scheme(cloud):
+    source, options = f"{cloud.url}/run", {"source_options": cloud.options, "destination_options": cloud.options}
+    shardflow.migrate(root_of("z2_bf16_dp3"), source, destination_options=cloud.options)
+    same = source.replace("az://", "abfs://").replace("gs://", "gcs://")
+    for verb in (shardflow.reshape, shardflow.migrate):
+        with pytest.raises(shardflow.DestinationError, match="overlaps the source"):
+            verb(source, same, overwrite=True, **options)

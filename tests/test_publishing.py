@@ -5,11 +5,13 @@ import inspect
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
 
 import pytest
+import torch
 
 import shardflow
 from shardflow.storage.local import LocalStore
@@ -221,3 +223,35 @@ def test_memory_does_not_grow_with_the_checkpoint(tmp_path):
         tracemalloc.stop()
     assert result.size > 30 * 2**20
     assert peak < 3 * 2**20
+
+
+def test_overwrite_spares_what_a_migration_brought_and_the_source_among_it(tmp_path):
+    (tmp_path / "run" / "saves").mkdir(parents=True)
+    torch.save({"w": torch.ones(3)}, tmp_path / "run" / "saves" / "last.pt")
+    (tmp_path / "run" / "notes.txt").write_text("keep")
+    copy = tmp_path / "copy"
+    shardflow.migrate(tmp_path / "run", copy)
+    shardflow.export(copy / "saves" / "last.pt", copy, overwrite=True)
+    assert sorted(files_in(copy)) == ["model.safetensors", "notes.txt", "saves/last.pt"]
+
+
+def test_a_part_of_the_older_result_is_no_source_for_the_new_one(tmp_path):
+    shardflow.export(root_of("z2_bf16_dp3"), tmp_path, with_optimizer=True)
+    before = files_in(tmp_path)
+    with pytest.raises(shardflow.DestinationError, match="overlaps the source"):
+        shardflow.export(tmp_path / "optimizer" / "optimizer.safetensors", tmp_path, overwrite=True)
+    assert files_in(tmp_path) == before
+
+
+def test_the_manifest_in_a_copied_tag_does_not_lead_to_the_original(tmp_path):
+    shardflow.reshape(SOURCE, tmp_path, tag="checkpoint-2")
+    before = files_in(tmp_path / "global_step2")
+    shutil.copytree(tmp_path / "global_step2", tmp_path / "global_step4")
+    shardflow.reshape(SOURCE, tmp_path, tag="checkpoint-4", overwrite=True)
+    assert files_in(tmp_path / "global_step2") == before
+
+
+def test_overwrite_leaves_no_empty_folders_of_a_universal_result(tmp_path):
+    shardflow.reshape(root_of("z2_bf16_dp3"), tmp_path, format="universal")
+    shardflow.reshape(root_of("z2_bf16_dp3"), tmp_path, overwrite=True)
+    assert not (tmp_path / "global_step3" / "zero").exists()

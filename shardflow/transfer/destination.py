@@ -13,6 +13,7 @@ from shardflow.threads import in_parallel
 from shardflow.transfer.manifest import Manifest, ManifestFile, manifest_path, read_manifest
 
 _NOT_CONTENT = re.compile(r"\.shardflow|\.DS_Store|\.(git)?keep|lost\+found|Thumbs\.db|desktop\.ini")
+_AZURE_SCHEMES = {"az://", "abfs://", "abfss://"}
 
 
 def list_around(store: Store, paths: Iterable[str]) -> dict[str, Entry]:
@@ -25,9 +26,13 @@ def _within(inner: str, outer: str) -> bool:
     return (inner.rstrip("/") + "/").startswith(outer.rstrip("/") + "/")
 
 
+def _same_kind(one: Store, other: Store) -> bool:
+    return one.scheme == other.scheme or {one.scheme, other.scheme} <= _AZURE_SCHEMES
+
+
 def refuse_overlap(destination: Store, outline: Outline, given: Store, root: Store, tag: str) -> None:
     """The source is never written to. `given` is the folder that the user named, at or near `root`."""
-    if destination.scheme != root.scheme:
+    if not _same_kind(destination, root):
         return
     folders = {destination.real_path(posixpath.dirname(file.path)) for file in outline.layout.files}
     # Links can lead a source's files, or a destination's folders, anywhere.
@@ -36,6 +41,7 @@ def refuse_overlap(destination: Store, outline: Outline, given: Store, root: Sto
         destination.real_path() == root.real_path()
         or any(_within(folder, inside) for folder in folders for inside in (given.real_path(), root.real_path(tag)))
         or any(posixpath.dirname(path) in folders for path in source_files)
+        or not source_files.isdisjoint(map(destination.real_path, _older_result(destination, outline)))
     )
     if overlaps:
         _refuse_same_service(destination, given, root, outline.layout.sources.files[0].path)
@@ -43,7 +49,7 @@ def refuse_overlap(destination: Store, outline: Outline, given: Store, root: Sto
 
 def refuse_copy_onto_source(destination: Store, given: Store, root: Store, paths: list[str]) -> None:
     """`paths` are the files to copy, relative to both `root` and the destination."""
-    if destination.scheme != root.scheme or not paths:
+    if not _same_kind(destination, root) or not paths:
         return
     folders = {posixpath.dirname(path) for path in paths} | {""}
     sources = {given.real_path(), *(root.real_path(folder) for folder in folders if folder)}
@@ -107,19 +113,30 @@ def _holds_anything(store: Store, folder: str) -> bool:
     return bool(inner.files or inner.folders)
 
 
+def _older_result(store: Store, outline: Outline) -> set[str]:
+    """The files of the conversion that this one replaces.
+
+    A copy's manifest lists whatever lay in its source, and one from a renamed folder the files of another tag.
+    """
+    older = read_manifest(store, outline.folder)
+    if older is None or older.verb == "migrate" or older.folder != outline.folder:
+        return set()
+    return {file.path for file in older.files if is_inside(file.path)}
+
+
 def withdraw_older_result(store: Store, outline: Outline) -> None:
     """Remove what a reader would mix up with the new files, its manifest and entry point first.
 
     Other tags and unrelated files stay: --overwrite replaces a result, and never empties a folder.
     """
     planned = {file.path for file in outline.layout.files}
-    older = read_manifest(store, outline.folder)
-    listed = {file.path for file in older.files if is_inside(file.path)} if older else set()
+    listed = _older_result(store, outline)
     present = list_around(store, {*planned, *listed, *(f"{folder}/" for folder in outline.own_folders)})
     stale = [path for path in present if path in planned or path in listed or re.fullmatch(outline.own_paths, path)]
     entry_points = {file.path for file in outline.layout.files if file.entry_point}
     first = [path for path in stale if path in entry_points or path.endswith(".index.json")]
     for paths in ([manifest_path(outline.folder)], first, [path for path in stale if path not in first]):
         in_parallel(store.delete, paths)
-    for folder in {posixpath.dirname(path) for path in stale} - {""}:
+    emptied = {str(folder) for path in stale for folder in PurePosixPath(path).parents} - {"."}
+    for folder in sorted(emptied, key=len, reverse=True):
         store.prune(folder)
