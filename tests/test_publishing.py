@@ -255,3 +255,11 @@ def test_overwrite_leaves_no_empty_folders_of_a_universal_result(tmp_path):
     shardflow.reshape(root_of("z2_bf16_dp3"), tmp_path, format="universal")
     shardflow.reshape(root_of("z2_bf16_dp3"), tmp_path, overwrite=True)
     assert not (tmp_path / "global_step3" / "zero").exists()
+
+
+@pytest.mark.parametrize("verb", [shardflow.reshape, shardflow.migrate])
+def test_a_file_name_that_is_not_text_is_named(verb, tmp_path):
+    source = shutil.copytree(root_of("z2_bf16_dp3"), tmp_path / "run")
+    (source / os.fsdecode(b"caf\xe9.txt")).write_text("x")
+    with pytest.raises(shardflow.CheckpointError, match=r"caf.*\.txt' is not UTF-8"):
+        verb(source, tmp_path / "out")

@@ -6,7 +6,7 @@ from itertools import chain
 import msgspec
 
 from shardflow.checkpoint.layout import Layout, TargetFile
-from shardflow.errors import UsageError
+from shardflow.errors import CheckpointError, UsageError
 from shardflow.storage.base import Store
 from shardflow.text import GIB, MIB, format_size
 from shardflow.transfer.windows import PART_ALIGNMENT, Part, ReadCost, Room, batches, spread
@@ -78,10 +78,20 @@ def make_plan(source: Store, layout: Layout, destination: Store, memory: int, wo
     windows = list(batches(independent, window))
     per_unit = max(min(len(windows) // (4 * lanes), _UNIT_BYTES // window), 1)
     units = [*whole_files, *(list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))]
-    fingerprint = hashlib.sha256(msgspec.msgpack.encode((source.url(), layout))).hexdigest()
-    plan = Plan(source.url(), layout, fingerprint, [*units, *batches(closing, window)], len(units), lanes)
+    plan = Plan(
+        source.url(), layout, _fingerprint(source, layout), [*units, *batches(closing, window)], len(units), lanes
+    )
     check_memory(plan, memory)
     return plan
+
+
+def _fingerprint(source: Store, layout: Layout) -> str:
+    try:
+        return hashlib.sha256(msgspec.msgpack.encode((source.url(), layout))).hexdigest()
+    except UnicodeEncodeError as error:
+        raise CheckpointError(
+            f"The name {error.object!a} is not UTF-8 text, so no manifest can hold it. Rename it."
+        ) from None
 
 
 def _choose_lanes(parts: list[Part], layout: Layout, source: Store, memory: int, workers: int) -> int:
