@@ -110,6 +110,9 @@ def test_each_cell_of_the_table(kind, target, cell, tmp_path):
     if target in READERS:
         shardflow.reshape(source, out, **options)
     else:
+        if cell == "weights":
+            with pytest.raises(shardflow.CheckpointError, match="no optimizer"):
+                shardflow.export(source, out, with_optimizer=True, **options)
         shardflow.export(source, out, with_optimizer=cell == "all", **options)
     found = READERS.get(target, read_export)(out)
     assert shardflow.inspect(out).format == target

@@ -8,6 +8,7 @@ from shardflow.checkpoint.dtypes import CASTABLE
 from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.model import Checkpoint, Role
 from shardflow.checkpoint.values import as_json
+from shardflow.errors import CheckpointError
 from shardflow.formats.adapters import add_adapters
 from shardflow.formats.companions import CONFIG, add_model_files, as_json_file, files_beside, read_tokenizer
 from shardflow.formats.exported import exported
@@ -31,6 +32,8 @@ _OUTPUT_HEAD = re.compile(r"(.+\.)?(lm_head|embed_out)\.weight")
 def lay_out_export(checkpoint: Checkpoint, options: Export, root: Store, storage_options: Mapping[str, Any]) -> Outline:
     if options.with_optimizer:
         checkpoint.require_optimizer()
+        if not checkpoint.groups:
+            raise CheckpointError(f"{checkpoint.url} holds no optimizer. Leave --with-optimizer out.")
     export = exported(checkpoint, options, root, storage_options)
     model = export.model
     builder = LayoutBuilder(model.sources, model.tensors.values())
