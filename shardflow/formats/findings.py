@@ -11,6 +11,7 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 RESTORE = "If the save or copy has finished, restore from another copy."
+LFS_POINTER = b"version https://git-lfs"
 _SHOWN = 8
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
@@ -20,6 +21,12 @@ def refuse(findings: Sequence[str], remedy: str = RESTORE, error: type[Checkpoin
     if findings:
         more = len(findings) - _SHOWN
         raise error("\n".join([*findings[:_SHOWN], *[f"... and {more:,} more."] * (more > 0), remedy]).rstrip())
+
+
+def refuse_lfs_pointer(start: bytes) -> None:
+    """For a file that begins with these bytes, as part of a sentence about it."""
+    if start.startswith(LFS_POINTER):
+        raise CheckpointError("it is a Git LFS pointer; run `git lfs pull`")
 
 
 def read_all(

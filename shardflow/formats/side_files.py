@@ -2,9 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from shardflow.checkpoint.model import SourceFile
+from shardflow.checkpoint.rank_files import parse_rank_file
+from shardflow.storage.base import Entry, Listing, Store, is_inside
+from shardflow.text import natural_key
 
 MANIFEST_NAME = "shardflow-manifest.json"
 
@@ -36,6 +39,22 @@ def is_side_file(path: str) -> bool:
     """False for logs, which may still be growing, and for what editors and interrupted copies leave behind."""
     *folders, name = path.split("/")
     return not _NOT_CARRIED.fullmatch(name) and not any(folder.startswith(".") for folder in folders)
+
+
+def find_side_files(
+    root: Store, tag: str, listing: Listing, around: Listing, skipped: Container[str] = ()
+) -> list[Entry]:
+    """Those `around` a tag folder, and then all under it. `listing` is its own, and `skipped` are folders of it."""
+    inside = [file for name, file in listing.files.items() if not parse_rank_file(name)]
+    for folder in listing.folders:
+        if not folder.startswith(".") and folder not in skipped:
+            inside += root.walk(posixpath.join(tag, folder))
+    return [
+        file
+        for files in (around.files.values(), inside)
+        for file in sorted(files, key=lambda file: natural_key(file.path))
+        if is_side_file(file.path.removeprefix(f"{tag}/")) and is_inside(file.path)
+    ]
 
 
 def deal_random_states(files: Mapping[str, SourceFile], ranks: int) -> tuple[dict[str, SourceFile], bool]:

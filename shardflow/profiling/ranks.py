@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,7 +74,7 @@ def assemble(store: Store, outcomes: Sequence[Window | Failure]) -> Run:
     ]
     warnings = [warning for window in windows for warning in window.warnings]
     ranks = by_rank(windows, warnings)
-    keys = {rank: _step_keys(files) for rank, files in ranks.items()}
+    keys = {rank: step_keys(number for window in files for number in window.numbers) for rank, files in ranks.items()}
     columns = {key: column for column, key in enumerate(sorted({key for mine in keys.values() for key in mine}))}
     sizes = {window.world_size for window in windows if window.world_size}
     if len(sizes) > 1:
@@ -102,11 +102,11 @@ def _shape(path: str) -> str:
     return re.sub(r"\d+", "0", posixpath.basename(path).lower().removesuffix(".gz"))
 
 
-def _step_keys(windows: list[Window]) -> list[tuple[int, int]]:
+def step_keys(numbers: Iterable[int]) -> list[tuple[int, int]]:
     """Each step as the count of earlier steps with its number, and that number."""
     seen: Counter[int] = Counter()
     keys = []
-    for number in (number for window in windows for number in window.numbers):
+    for number in numbers:
         keys.append((seen[number], number))
         seen[number] += 1
     return keys

@@ -10,6 +10,7 @@ from shardflow.checkpoint.merging import KeyPath
 from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.values import SIZE, Global, Record, as_shape
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
+from shardflow.formats.findings import refuse_lfs_pointer
 from shardflow.formats.plain.checkpoint import check_name, check_tensor, dotted
 from shardflow.formats.torch_archive.pickling import pickle_value
 from shardflow.formats.torch_archive.unpickling import unpickle
@@ -65,8 +66,7 @@ def parse_metadata(data: bytes, folder: str) -> Metadata:
     """`folder` is where it lies. Empty chunks are left out, since several can share a corner and so an address."""
     if not data:
         raise IncompleteCheckpointError("it is empty")
-    if data.startswith(b"version https://git-lfs"):
-        raise CheckpointError("it is a Git LFS pointer; run `git lfs pull`")
+    refuse_lfs_pointer(data)
     saved, _ = unpickle(data, _no_storage, scale=1 + len(data) // _BYTES_PER_SCALE)
     if not isinstance(saved, Record) or not isinstance(saved.state, dict) or "state_dict_metadata" not in saved.state:
         raise CheckpointError("it is not the metadata of a DCP checkpoint")

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from shardflow.checkpoint.rank_files import Kind, RankFile, parse_rank_file
 from shardflow.errors import CheckpointError, StorageError, UnsupportedError
-from shardflow.formats.side_files import is_side_file
+from shardflow.formats.file_roles import read_pointer
+from shardflow.formats.side_files import find_side_files
 from shardflow.storage.base import Entry, Listing, Store, is_inside
-from shardflow.text import decode_text, natural_key, some
+from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
 
 LATEST = "latest"
-_MAX_LATEST_BYTES = 4096
 _MAX_FOLDERS_SEARCHED = 2000
 
 
@@ -30,14 +30,11 @@ class Found:
 
 
 def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
-    """`store` is a root with `latest`, a tag folder, or a folder that holds such roots."""
+    """`store` is a tag folder, or a root in which `tag` or `latest` names one."""
     listing = store.list_folder()
-    if not listing.files and not listing.folders:
-        raise _nothing_there(store)
-    named = tag or _read_latest(store, listing)
-    if _holds_rank_files(listing) and named not in listing.folders:
+    chosen = tag or _read_latest(store, listing)
+    if chosen is None or (_holds_rank_files(listing) and chosen not in listing.folders):
         return _from_tag_folder(store, listing, tag)
-    chosen = named or _only_checkpoint(store, listing)
     if not is_inside(chosen):
         raise CheckpointError(f"The tag {chosen!r} is not the name of a folder in {store.url()}.")
     inner = store.list_folder(chosen)
@@ -49,13 +46,6 @@ def discover(store: Store, tag: str | None) -> tuple[Store, Found]:
     others = _checkpoints_in(store, listing)
     remedy = f"Pick one with --tag: {some(others, 20)}." if others else "Check that the save or copy finished."
     raise CheckpointError(f"{named_by} names {chosen!r}, but {store.url(chosen)} holds no rank files.\n{remedy}")
-
-
-def _nothing_there(store: Store) -> CheckpointError:
-    parent = store.parent()
-    if parent and parent.stat(posixpath.basename(store.root)):
-        return CheckpointError(f"{store.url()} is a file. Give the checkpoint's folder, such as {parent.url()}.")
-    return CheckpointError(f"{store.url()} does not exist or is empty. Check the path or URL.")
 
 
 def _holds_rank_files(listing: Listing) -> bool:
@@ -81,7 +71,7 @@ def _read_latest(store: Store, listing: Listing) -> str | None:
     file = listing.files.get(LATEST)
     if file is None:
         return None
-    text = decode_text(store.read(file, 0, min(file.size, _MAX_LATEST_BYTES))).strip().rstrip("/")
+    text = read_pointer(store, file)
     if not text or "\n" in text:
         tags = some(_checkpoints_in(store, listing), 20)
         raise CheckpointError(f"{store.url(LATEST)} should hold one tag's name. Pick one with --tag: {tags}.")
@@ -101,21 +91,6 @@ def _checkpoints_in(store: Store, listing: Listing) -> list[str]:
     return [folder for folder, found in zip(folders, in_parallel(is_checkpoint, folders), strict=True) if found]
 
 
-def _only_checkpoint(store: Store, listing: Listing) -> str:
-    tags = _checkpoints_in(store, listing)
-    if len(tags) > 1:
-        raise CheckpointError(
-            f"{store.url()} holds {len(tags)} checkpoints and no `latest` file. Pick one with --tag: {some(tags, 50)}."
-        )
-    if not tags:
-        found = some(sorted([*listing.files, *(f"{name}/" for name in listing.folders)], key=natural_key))
-        raise CheckpointError(
-            f"{store.url()} holds no DeepSpeed checkpoint, only: {found}.\n"
-            "Give the folder that holds `latest`, or the one with the *_model_states.pt files."
-        )
-    return tags[0]
-
-
 def _describe(root: Store, tag: str, listing: Listing, around: Listing) -> Found:
     url = root.url(tag)
     optimizer_files = _by_rank(url, listing, "optimizer")
@@ -123,16 +98,7 @@ def _describe(root: Store, tag: str, listing: Listing, around: Listing) -> Found
         raise unsupported(url, "a Universal checkpoint")
     if "offloaded_tensors" in listing.folders:
         raise unsupported(url, "a checkpoint offloaded to NVMe (offloaded_tensors/)")
-    inside = [file for name, file in listing.files.items() if not parse_rank_file(name)]
-    for folder in listing.folders:
-        if not folder.startswith("."):
-            inside += root.walk(posixpath.join(tag, folder))
-    side_files = [
-        file
-        for files in (around.files.values(), inside)
-        for file in sorted(files, key=lambda file: natural_key(file.path))
-        if is_side_file(file.path.removeprefix(f"{tag}/")) and is_inside(file.path)
-    ]
+    side_files = find_side_files(root, tag, listing, around)
     models, layers, experts = (_by_rank(url, listing, kind) for kind in ("model", "layer", "expert"))
     return Found(root.url(), tag, models, optimizer_files, side_files, layers, experts)
 

@@ -8,6 +8,7 @@ from typing import Any
 from shardflow.checkpoint.dtypes import DTYPES, itemsize
 from shardflow.checkpoint.pieces import Whole
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
+from shardflow.formats.findings import refuse_lfs_pointer
 from shardflow.formats.plain.checkpoint import Stored, check_name, check_tensor
 from shardflow.formats.torch_archive.limits import too_large
 from shardflow.storage.base import Entry, Store
@@ -77,8 +78,7 @@ def read_safetensors(store: Store, file: Entry, index: int) -> tuple[dict[str, S
 def _header_length(start: bytes, size: int) -> int:
     if not size:
         raise IncompleteCheckpointError("it is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError("it is a Git LFS pointer; run `git lfs pull`")
+    refuse_lfs_pointer(start)
     if start.startswith(b"PK\x03\x04") and start[8:9] != b"{":
         raise CheckpointError("it is a zip file; if torch.save wrote it, give it a name that ends in .pt")
     if not start[_LENGTH.size :].lstrip().startswith(b"{"):

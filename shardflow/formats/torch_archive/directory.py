@@ -10,6 +10,7 @@ from zlib_ng import zlib_ng
 
 from shardflow.checkpoint.model import Checksum
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
+from shardflow.formats.findings import refuse_lfs_pointer
 from shardflow.formats.torch_archive.limits import MAX_DIRECTORY_BYTES, MAX_RECORDS, too_large
 from shardflow.storage.base import Entry, Store
 from shardflow.text import KIB, MIB, format_size
@@ -104,8 +105,7 @@ def read_directory(reader: HeaderReader, size: int) -> tuple[str, dict[str, Chec
 def _not_a_zip(start: bytes, size: int) -> CheckpointError:
     if not size:
         return IncompleteCheckpointError("it is empty")
-    if start.startswith(b"version https://git-lfs"):
-        return CheckpointError("it is a Git LFS pointer; run `git lfs pull`")
+    refuse_lfs_pointer(start)
     if start.startswith(LOCAL_SIGNATURE):
         return IncompleteCheckpointError(
             f"it is cut short or damaged: it ends after {format_size(size)} with no valid zip directory"

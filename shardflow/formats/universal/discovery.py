@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, StorageError
 from shardflow.formats.file_roles import read_pointer
-from shardflow.formats.side_files import is_side_file
+from shardflow.formats.side_files import find_side_files
 from shardflow.storage.base import Entry, Listing, Store, is_inside
-from shardflow.text import natural_key
 from shardflow.threads import in_parallel
 
 LATEST, ZERO, OPTIMIZER_STATE = "latest_universal", "zero", "optimizer_state.pt"
@@ -47,10 +46,12 @@ def discover(store: Store, listing: Listing, tag: str | None) -> tuple[Store, Fo
     with contextlib.suppress(StorageError):  # Access may be granted for the tag folder alone.
         around = root.list_folder()
     # ds_to_universal leaves its pointer in any folder above, so that alone does not make the files there ours.
-    return root, _describe(root, name, around if {"config.json", "trainer_state.json"} & around.files.keys() else None)
+    return root, _describe(
+        root, name, around if {"config.json", "trainer_state.json"} & around.files.keys() else Listing()
+    )
 
 
-def _describe(root: Store, tag: str, around: Listing | None) -> Found:
+def _describe(root: Store, tag: str, around: Listing) -> Found:
     if tag and not is_inside(tag):
         raise CheckpointError(f"The tag {tag!r} is not the name of a folder in {root.url()}.")
     listing, zero = root.list_folder(tag), posixpath.join(tag, ZERO)
@@ -72,13 +73,5 @@ def _describe(root: Store, tag: str, around: Listing | None) -> Found:
                 name = posixpath.dirname(file.path).removeprefix(f"{zero}/")
                 parameters.setdefault(name, {})[file.name.removesuffix(".pt")] = file
 
-    inside = [file for name, file in listing.files.items() if not parse_rank_file(name)]
-    for folder in set(listing.folders) - {ZERO, _SCRATCH}:
-        inside += [] if folder.startswith(".") else root.walk(posixpath.join(tag, folder))
-    side_files = [
-        file
-        for files in (around.files.values() if around else (), inside)
-        for file in sorted(files, key=lambda file: natural_key(file.path))
-        if is_side_file(file.path.removeprefix(f"{tag}/")) and is_inside(file.path)
-    ]
+    side_files = find_side_files(root, tag, listing, around, skipped=(ZERO, _SCRATCH))
     return Found(tag, [listing.files[name] for name in names], top.files[OPTIMIZER_STATE], parameters, side_files)

@@ -2,6 +2,7 @@
 
 import itertools
 
+from shardflow.formats.findings import LFS_POINTER
 from shardflow.profiling.names import Patterns
 from shardflow.profiling.readers.json_events import JsonEvents
 from shardflow.profiling.readers.kineto import read_kineto
@@ -20,7 +21,7 @@ def read_trace(store: Store, file: Entry, patterns: Patterns) -> tuple[Trace, Da
     first = next(content, b"")
     if not first:
         raise Unreadable("is damaged at its very start" if file.size else "is empty")
-    if first.startswith(b"version https://git-lfs"):
+    if first.startswith(LFS_POINTER):
         raise Unreadable("is a Git LFS pointer, and not the trace: run `git lfs pull`")
     chunks = itertools.chain([first], content)
     name = file.name.lower()

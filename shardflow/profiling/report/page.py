@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from markupsafe import Markup
 
 from shardflow.profiling import words
 from shardflow.profiling.model import Report
+from shardflow.profiling.ranks import step_keys
 from shardflow.profiling.report.summary import TIMES, per_step
 from shardflow.text import counted, format_size
 from shardflow.version import VERSION
@@ -63,13 +63,7 @@ def _hash(source: str) -> str:
 
 def _chart_data(report: Report) -> dict[str, Any]:
     """Each rank has a row for each of its steps: the step's position among the run's, and then its times."""
-    keys: list[list[tuple[int, int]]] = []
-    for rank in report.ranks:
-        seen: Counter[int] = Counter()  # A profiler that was started again repeats its numbers.
-        keys.append([])
-        for step in rank.steps:
-            keys[-1].append((seen[step.step], step.step))
-            seen[step.step] += 1
+    keys = [step_keys(step.step for step in rank.steps) for rank in report.ranks]
     columns = {key: column for column, key in enumerate(sorted({key for mine in keys for key in mine}))}
     typical = {rank.rank for rank in report.typical_ranks}
     return {
