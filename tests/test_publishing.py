@@ -244,10 +244,10 @@ def test_a_part_of_the_older_result_is_no_source_for_the_new_one(tmp_path):
 
 
 def test_the_manifest_in_a_copied_tag_does_not_lead_to_the_original(tmp_path):
-    shardflow.reshape(SOURCE, tmp_path, tag="checkpoint-2")
+    shardflow.reshape(SOURCE.parent / "checkpoint-2", tmp_path)
     before = files_in(tmp_path / "global_step2")
     shutil.copytree(tmp_path / "global_step2", tmp_path / "global_step4")
-    shardflow.reshape(SOURCE, tmp_path, tag="checkpoint-4", overwrite=True)
+    shardflow.reshape(SOURCE, tmp_path, overwrite=True)
     assert files_in(tmp_path / "global_step2") == before
 
 
