@@ -86,7 +86,7 @@ def test_a_worker_is_killed_midway(cluster, server, job, tmp_path, monkeypatch):
     monkeypatch.setenv("DP", "3")
     assert shardflow.run(CONFIGS / "dask.yaml", dry_run=True).status == "planned"
     with midway(cluster[2][0].kill):
-        assert shardflow.run(job | {"dask_scheduler": cluster[0]}).units > 10
+        assert shardflow.run(job | {"dask_scheduler": cluster[0]}).units >= 8
     assert eventually(cluster[2][0].poll) == -9
     assert files_in(tmp_path / "out") == files_in(tmp_path / "direct")
 

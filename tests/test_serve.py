@@ -73,7 +73,8 @@ def test_events_and_calls_convert_once_and_only_under_the_roots(server, s3, cli,
         assert refused["state_type"] == "FAILED"
         assert f"is not under s3://{s3.bucket}/saved-out, and this" in refused["state"]["message"]
         eventually(lambda: not server.runs_of("saved", *ACTIVE))
-    assert sorted(run["state_type"] for run in server.runs_of("saved", *FINAL)) == [*["COMPLETED"] * 3, "FAILED"]
+        # Before it stops: Prefect's runner then marks a run as cancelled whose process is still on its way out.
+        assert sorted(run["state_type"] for run in server.runs_of("saved", *FINAL)) == [*["COMPLETED"] * 3, "FAILED"]
     assert sorted(re.findall("saved/early: (.*)", log.read_text())) == ["1 unchanged", "1 written"]
     assert s3.ls(f"{s3.bucket}/saved-out") == [f"{s3.bucket}/saved-out/{name}" for name in ("called", "early")]
     for name in ("early", "called"):
