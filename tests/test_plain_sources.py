@@ -291,3 +291,13 @@ def test_the_name_that_safetensors_reserves_is_refused(tmp_path):
     torch.save({"__metadata__": torch.ones(2)}, tmp_path / "model.pt")
     with pytest.raises(shardflow.CheckpointError, match="cannot hold a tensor named __metadata__"):
         shardflow.export(tmp_path / "model.pt", tmp_path / "out")
+
+
+def test_a_module_that_is_named_like_training_state_is_not_lost(tmp_path):
+    flat = {"body.weight": torch.ones(2), "optimizer.net.weight": torch.ones(3), "scaler.weight": torch.ones(4)}
+    torch.save(flat, tmp_path / "flat.pt")
+    shardflow.export(tmp_path / "flat.pt", tmp_path / "flat")
+    assert_same_bits(load_folder(tmp_path / "flat"), flat)
+    torch.save({"body": {"weight": torch.ones(2)}, "scaler": {"weight": torch.ones(4)}}, tmp_path / "nested.pt")
+    (warning,) = shardflow.export(tmp_path / "nested.pt", tmp_path / "nested").warnings
+    assert "leaves out the other tensors, under scaler" in warning

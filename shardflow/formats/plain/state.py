@@ -15,6 +15,8 @@ from shardflow.text import some
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net")
 _MAX_MODEL_DEPTH = 3
 _OPTIMIZER = re.compile(r"(chained_\d+\.)?optim(izer)?s?(_states?)?(_dict)?(?=\.)")
+#: In a flat state dict, what tells an optimizer's keys from those of a module of that name.
+_FLAT_STATE = re.compile(r"\.(state|distributed|param_state)\.")
 _TRAINING_STATE = re.compile(r"(lr_)?schedulers?|train_state|data_?loader|(grad_)?scaler|rng(_states?)?|rerun_state.*")
 _STEP_KEYS = ("global_steps", "global_step", "step", "train_state.step", "iteration")
 
@@ -75,7 +77,11 @@ def _optimizer_prefixes(leaves: Leaves) -> list[str]:
     by_groups = dict.fromkeys(
         key[: match.start() + 1] for key in leaves if (match := re.search(r"\.param_groups(\.|$)", key))
     )
-    by_name = dict.fromkeys(f"{match[0]}." for key in leaves if (match := _OPTIMIZER.match(key)))
+    by_name = dict.fromkeys(
+        f"{match[0]}."
+        for key, leaf in leaves.items()
+        if (match := _OPTIMIZER.match(key)) and (len(leaf.path) > 1 or _FLAT_STATE.match(key, match.end()))
+    )
     return [*by_groups, *(name for name in by_name if not any(known.startswith(name) for known in by_groups))]
 
 
@@ -135,10 +141,12 @@ def _note_other_tensors(checkpoint: PlainCheckpoint, prefix: str, keys: Iterable
     tops = dict.fromkeys(
         str(path[0])
         for path, value in leaves
-        if isinstance(value, Stored) and value.shape and not _TRAINING_STATE.fullmatch(str(path[0]))
+        if isinstance(value, Stored) and value.shape
+        if not _TRAINING_STATE.fullmatch(str(path[0])) or str(path[-1]).endswith(("weight", "bias"))
     )
     if tops:
+        where = f"The model is read from {prefix[:-1]!r}" if prefix else "Training state is not part of the model"
         checkpoint.warnings.append(
-            f"The model is read from {prefix[:-1]!r}. An export leaves out the other tensors, under {some(tops)}; "
+            f"{where}. An export leaves out the other tensors, under {some(tops)}; "
             "--source-model-prefix picks another key, and '' takes them all."
         )
