@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardflow
-from tests.support import cases, lookalikes
+from tests.support import cases, clusters, lookalikes
 from tests.support.cases import assert_exports, assert_same_bits, edited, expected, load, load_folder, root_of
 
 MEGATRON, AUTOTP = "megatron_z1_fp32_tp2_dp2", "llama_autotp_z1_bf16_tp2_dp2"
@@ -170,3 +170,25 @@ def test_the_first_or_the_mean_of_replicas(choice, tp, drifted, tmp_path):
     assert_same_bits(load_folder(tmp_path / "out"), wanted)
     for path in (tmp_path / "new").glob("*/mp_rank*"):
         assert torch.equal(load(path)["module"][NORM], wanted[NORM])
+
+
+@pytest.mark.parametrize("role", [None, "master", "weight", "exp_avg"])
+def test_one_rank_s_shard_is_never_read_as_the_tensor(role, tmp_path):
+    root, _ = without(MEGATRON, tmp_path, "args", "universal_checkpoint_info")
+    with pytest.raises(shardflow.CheckpointError, match="no rule says how to join"):
+        shardflow.read_tensor(root, QKV, role=role)
+
+
+def test_a_single_tensor_s_replicas_are_compared_too(drifted):
+    with pytest.raises(shardflow.CheckpointError, match=rf"{NORM} \(master\) differs"):
+        shardflow.read_tensor(drifted, NORM)
+    assert torch.equal(shardflow.read_tensor(drifted, NORM, role="exp_avg"), expected(MEGATRON, "exp_avg")[NORM])
+    assert torch.equal(shardflow.read_tensor(drifted, QKV), expected(MEGATRON, "fp32")[QKV])
+
+
+def test_traffic_is_estimated_from_all_shards_where_no_rule_joins_them(tmp_path):
+    root, _ = without(MEGATRON, tmp_path, "args", "universal_checkpoint_info")
+    shardflow.place(clusters.cluster_file(tmp_path), tmp_path / "launch", checkpoint=root)
+    groups = load(next(root.glob("*/mp_rank_00_model_states.pt")))["param_shapes"]
+    held = 4 * sum(shape.numel() for group in groups for shape in group.values())
+    assert clusters.volumes(tmp_path / "launch")[0, 2] == held  # Half is reduce-scattered, and half all-gathered.

@@ -1,6 +1,7 @@
 """The stages of a relaunch. All is decided, and may be refused, before the first byte is written."""
 
 import dataclasses
+import functools
 import logging
 import uuid
 
@@ -94,8 +95,9 @@ def _memory_warnings(validated: stages.Validated, new: Training, config: Config,
     least = min((device.memory_gb for device in placed.devices if device.memory_gb), default=None)
     if least is None or config.get("zero_optimization", "offload_optimizer", "device") in ("cpu", "nvme"):
         return []
-    weights = sum(tensor.numel for tensor in checkpoint.state_dict().values()) * itemsize(checkpoint.precision)
-    state = sum(tensor.nbytes for tensor in checkpoint.with_role(Role.MASTER, Role.STATE))
+    numel = functools.partial(estimate.on_all_ranks, checkpoint)
+    weights = sum(map(numel, checkpoint.state_dict().values())) * itemsize(checkpoint.precision)
+    state = sum(numel(tensor) * itemsize(tensor.dtype) for tensor in checkpoint.with_role(Role.MASTER, Role.STATE))
     needed = weights / (topology.dp if new.zero_stage == 3 else new.ep)
     needed = (needed + state / (topology.dp if new.zero_stage else new.ep)) / (topology.pp * topology.tp)
     if needed <= least * 2**30:

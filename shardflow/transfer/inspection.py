@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.text import MIB, some
 from shardflow.transfer.checksums import check_sources
 from shardflow.transfer.reads import Buffer, perform_reads, plan_reads
+from shardflow.transfer.replicas import check_replicas
 from shardflow.transfer.stages import Validated
 
 _BYTES_IN_FLIGHT = 64 * MIB
@@ -76,7 +77,8 @@ def describe(validated: Validated) -> CheckpointInfo:
     trained = [name for group in checkpoint.groups for name in group.names]
     steps = {as_number(scalars.get("step")) for scalars in checkpoint.scalars.values()}
     native = checkpoint if isinstance(checkpoint, DeepSpeedCheckpoint) else None
-    version, problem = native.model_state.get("ds_version") if native else None, checkpoint.optimizer_problem
+    version = native.model_state.get("ds_version") if native else None
+    problem = checkpoint.masters_problem or checkpoint.optimizer_problem
     format = validated.discovered.found.format
     return CheckpointInfo(
         url=checkpoint.url,
@@ -107,6 +109,9 @@ def read_bytes(validated: Validated, name: str, role: str | None) -> tuple[Buffe
     """One whole tensor's bytes, type and shape. Vocabulary padding is left out, as in an export."""
     checkpoint, root = validated.checkpoint, validated.discovered.root
     tensor = _find(checkpoint, checkpoint.aliases.get(name, name), role)
+    if isinstance(checkpoint, DeepSpeedCheckpoint):
+        own = [one for one in checkpoint.replicas if (one[0].name, one[0].kind) == (tensor.name, tensor.kind)]
+        check_replicas(replace(checkpoint, replicas=own), root)
     shape = checkpoint.unpadded_shape(tensor)
     buffer = np.empty(math.prod(shape) * itemsize(tensor.dtype), np.uint8)
     layout = Layout(checkpoint.sources, [tensor])
@@ -123,8 +128,10 @@ def _find(checkpoint: Checkpoint, name: str, role: str | None) -> Tensor:
         close = difflib.get_close_matches(name, [*checkpoint.state_dict(), *checkpoint.aliases])
         hint = f"Did you mean {some(close)}?" if close else "`shardflow inspect` lists its tensors."
         raise CheckpointError(f"{checkpoint.url} has no tensor {name}. {hint}")
-    if role is None:
+    # Without a split rule, even a working weight is only one rank's shard.
+    if role not in (Role.WEIGHT, Role.FROZEN, Role.BUFFER) or checkpoint.topology.tp > 1:
         checkpoint.require_masters()
+    if role is None:
         return checkpoint.state_dict()[name]
     if role not in copies:
         checkpoint.require_optimizer()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.experts import parse_expert
-from shardflow.checkpoint.model import Role
+from shardflow.checkpoint.model import Checkpoint, Role, Tensor
 from shardflow.checkpoint.topology import Topology
 from shardflow.formats.deepspeed import batch
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
@@ -56,6 +56,13 @@ class Training:
     whole_experts: bool = False
 
 
+def on_all_ranks(checkpoint: Checkpoint, tensor: Tensor) -> int:
+    """A tensor's elements. One that no rule joins stands in the checkpoint as its first tensor-parallel shard."""
+    if isinstance(checkpoint, DeepSpeedCheckpoint) and tensor.name in checkpoint.rules.unknown:
+        return sum(shard.numel for shard in checkpoint.shards.get((tensor.role, tensor.name, tensor.state), [tensor]))
+    return tensor.numel
+
+
 def model_of(validated: Validated) -> Model:
     checkpoint = validated.checkpoint
     tensors = [tensor for tensor in checkpoint.state_dict().values() if tensor.role is not Role.BUFFER]
@@ -66,9 +73,9 @@ def model_of(validated: Validated) -> Model:
     dense = [tensor for tensor in tensors if not parse_expert(tensor.name)]
     length = recorded(checkpoint, validated.discovered.root).args.get("seq_length")
     return Model(
-        trained=sum(tensor.numel for tensor in dense if tensor.role is not Role.FROZEN),
-        frozen=sum(tensor.numel for tensor in dense if tensor.role is Role.FROZEN),
-        experts=sum(tensor.numel for tensor in tensors if parse_expert(tensor.name)),
+        trained=sum(on_all_ranks(checkpoint, tensor) for tensor in dense if tensor.role is not Role.FROZEN),
+        frozen=sum(on_all_ranks(checkpoint, tensor) for tensor in dense if tensor.role is Role.FROZEN),
+        experts=sum(on_all_ranks(checkpoint, tensor) for tensor in tensors if parse_expert(tensor.name)),
         hidden=max(sorted(sides), key=sides.__getitem__, default=1),
         layers=sum(count > 2 for count in layers.values()) or max(len(layers), 1),
         expert_layers=len({expert.layer for tensor in tensors if (expert := parse_expert(tensor.name))}),
