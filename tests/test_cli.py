@@ -46,7 +46,7 @@ def test_results_go_to_standard_output_and_warnings_to_standard_error(cli, tmp_p
     ("arguments", "status", "message"),
     [
         (["export", "nowhere", "out"], 1, "nowhere does not exist"),
-        (["reshape", SOURCE, "out", "--tp", 2], 1, "No rule says how to cut"),
+        (["reshape", SOURCE, "out", "--pp", 2], 1, "cannot run a pipeline under ZeRO stage 3"),
         (["export", SOURCE, SOURCE.parent / "case.json" / "out"], 1, "is a file"),
         (["reshape", SOURCE, "out", "--dp", 0], 2, "dp must be a whole number"),
         (["reshape", SOURCE, "out", "--zero-stage", 4], 2, "must be 1, 2 or 3"),

@@ -192,3 +192,11 @@ def test_traffic_is_estimated_from_all_shards_where_no_rule_joins_them(tmp_path)
     groups = load(next(root.glob("*/mp_rank_00_model_states.pt")))["param_shapes"]
     held = 4 * sum(shape.numel() for group in groups for shape in group.values())
     assert clusters.volumes(tmp_path / "launch")[0, 2] == held  # Half is reduce-scattered, and half all-gathered.
+
+
+def test_no_adapter_is_built_from_one_rank_s_shards(tmp_path):
+    root = lookalikes.Model("megatron", tp=2, mlp="lora_A.default").save(tmp_path / "source")
+    (root / "adapter_config.json").write_text('{"peft_type": "LORA", "rank_pattern": {"mlp": 20}}')
+    warnings = shardflow.reshape(root, tmp_path / "new", dp=2).warnings
+    assert not (tmp_path / "new" / "adapter_model.safetensors").exists()
+    assert any("No adapter_model.safetensors" in warning and "--rules" in warning for warning in warnings)

@@ -28,6 +28,7 @@ from shardflow.text import MIB, counted, some
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_FILES = r"adapter_model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _PREFIX = "base_model.model."
+_NO_RULES = "its tensors are split over tensor-parallel ranks. Say how to join them with --rules."
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.|^(module\.)+")
 #: While training, the adapter's name stands after one of these. PEFT's files leave it out.
 _NAMED = re.compile(
@@ -70,7 +71,8 @@ def find_adapters(
     for name, held in own.items():
         adapter = _with_config(checkpoint, root, name, len(own) == 1, config)
         settings = _settings(adapter.config) if adapter else {}
-        if problem := _problem(adapter, settings, held):
+        in_shards = checkpoint.topology.tp > 1 and checkpoint.masters_problem
+        if problem := _NO_RULES if in_shards else _problem(adapter, settings, held):
             warnings.append(f"No {WEIGHTS} is written for the LoRA adapter '{name}': {problem}")
             continue
         assert adapter
