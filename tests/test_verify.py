@@ -157,3 +157,13 @@ def test_a_manifest_that_cannot_be_trusted(change, message, tmp_path):
     (tmp_path / "shardflow-manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(shardflow.CheckpointError, match=message):
         shardflow.verify(tmp_path)
+
+
+@pytest.mark.parametrize("lost", ["*", "param_groups.json"])
+def test_an_export_that_has_lost_its_optimizer_is_not_equal(lost, tmp_path):
+    shardflow.export(root_of("z2_bf16_dp3"), tmp_path, with_optimizer=True)
+    for path in (tmp_path / "optimizer").glob(lost):
+        path.unlink()
+    with pytest.raises(shardflow.CheckpointError, match="exported with the optimizer's state, and no longer has it"):
+        shardflow.verify(root_of("z2_bf16_dp3"), tmp_path)
+    assert shardflow.verify(root_of("z2_bf16_dp3"), tmp_path / "model.safetensors").equal

@@ -63,6 +63,10 @@ def _verify_tensors(check: Check, other: Source) -> Verification:
     plain = [side.found.format in ("safetensors", "torch") for side in found]
     export = derived if made and made.verb == "export" else plain.index(True) if plain[0] != plain[1] else None
     pairing = Pairing((models[0], models[1]), export)
+    result = opened[1 - original]  # With a tag, the user has named one file of it.
+    if made and made.options.get("with_optimizer") and not (result.groups or result.tag):
+        lost = f"{result.url} was exported with the optimizer's state, and no longer has it."
+        pairing.differences.append(Difference("optimizer", f"{lost} {result.optimizer_problem or ''}".strip()))
     steps = [checkpoint.step for checkpoint in opened]
     if not any(plain) and None not in steps and steps[0] != steps[1]:
         pairing.differences.append(Difference("step", f"The step is {steps[0]} against {steps[1]}."))
