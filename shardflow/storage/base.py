@@ -1,6 +1,7 @@
 """What the engine needs from a store."""
 
 import copy
+import mmap
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from shardflow.errors import CheckpointError, IncompleteCheckpointError
 from shardflow.text import KIB, MIB
 
 STATE_FOLDER = ".shardflow"
+#: A disk takes a part of this size or more fastest if it begins on a page, in memory and in its file.
+PAGED_PART_BYTES = MIB
+PAGE_BYTES = max(mmap.PAGESIZE, 4 * KIB)
 
 
 class Pinned(Protocol):

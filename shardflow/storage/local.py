@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from shardflow.errors import StorageError
-from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Pinned, Store, StoredPart
+from shardflow.storage.base import PAGE_BYTES, PAGED_PART_BYTES, STATE_FOLDER, Entry, Listing, Pinned, Store, StoredPart
 from shardflow.text import KIB, MIB
 
 _REMEDIES = {
@@ -155,14 +155,25 @@ class LocalStore(Store):
         return self.stat(self._staging(path, upload)) is not None
 
     def put_part(self, path: str, upload: str, index: int, offset: int, data: memoryview) -> StoredPart:
-        with self._explained("write", path), self._opened(self._staging(path, upload), os.O_WRONLY) as file:
-            done = 0
+        staging = self._staging(path, upload)
+        with self._explained("write", path), self._opened(staging, os.O_WRONLY) as file:
+            done = direct = self._write_directly(staging, offset, data)
             while done < len(data):
                 done += os.pwrite(file, data[done:], offset + done)
-            if done and hasattr(os, "posix_fadvise"):
+            if done > direct and hasattr(os, "posix_fadvise"):
                 # On Linux this starts the write to disk now, so that flushing overlaps with copying.
-                os.posix_fadvise(file, offset, done, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file, offset + direct, done - direct, os.POSIX_FADV_DONTNEED)
         return StoredPart()
+
+    def _write_directly(self, path: str, offset: int, data: memoryview) -> int:
+        """Writes whole pages past the page cache, which saves a copy and keeps the source in it. Returns how much.
+
+        Any failure leaves the work to the ordinary write: not every file system can, and a real fault recurs there.
+        """
+        if len(data) >= PAGED_PART_BYTES and not offset % PAGE_BYTES and hasattr(os, "O_DIRECT"):
+            with contextlib.suppress(OSError), self._opened(path, os.O_WRONLY | os.O_DIRECT) as file:
+                return os.pwrite(file, data[: len(data) - len(data) % PAGE_BYTES], offset)
+        return 0
 
     def flush(self, path: str, upload: str) -> None:
         with self._explained("write", path), self._opened(self._staging(path, upload), os.O_WRONLY) as file:

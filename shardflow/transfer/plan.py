@@ -9,7 +9,7 @@ from shardflow.checkpoint.layout import Layout, TargetFile
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.storage.base import Store
 from shardflow.text import GIB, MIB, format_size
-from shardflow.transfer.windows import PART_ALIGNMENT, Part, ReadCost, Room, batches, spread
+from shardflow.transfer.windows import Part, ReadCost, Room, alignment, batches, spread
 
 _USUAL_PART_BYTES = 8 * MIB
 _LARGEST_CHOSEN_PART_BYTES = 64 * MIB
@@ -112,10 +112,10 @@ def _choose_lanes(parts: list[Part], layout: Layout, source: Store, memory: int,
 
 def _part_size(file: TargetFile, usual: int, store: Store) -> int:
     size = max(usual, store.min_part_bytes, -(-file.size // store.max_parts))
-    size += -size % PART_ALIGNMENT
+    size += -size % alignment(size)
     # Every CRC must be in the last part, so that no other part has to wait.
     while file.crc_slots and not file.in_order and (file.size - 1) // size * size > file.crc_slots[0].offset:
-        size += PART_ALIGNMENT
+        size += alignment(size)
     if size > _STORE_PART_LIMIT_BYTES:
         raise UsageError(
             f"{file.path} would be {format_size(file.size)}, too large to upload. Write more, smaller files."

@@ -1,11 +1,10 @@
 """Windows: the parts that are assembled at one time, the memory that they get, and what reading them costs."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardflow.checkpoint.layout import Layout, Slice
-from shardflow.storage.base import Store
+from shardflow.storage.base import PAGE_BYTES, PAGED_PART_BYTES, Store
 from shardflow.text import MIB
 from shardflow.transfer.reads import plan_reads
 
@@ -46,6 +45,10 @@ class Room(NamedTuple):
         return Room(max(self.window, largest), max(self.scratch, min(largest, _LEAST_READ_BYTES)))
 
 
+def alignment(part_size: int) -> int:
+    return PAGE_BYTES if part_size >= PAGED_PART_BYTES else PART_ALIGNMENT
+
+
 def batches(parts: Iterable[Part], limit: int) -> Iterator[list[Part]]:
     """Consecutive parts, up to `limit` bytes but at least one."""
     batch: list[Part] = []
@@ -62,7 +65,11 @@ def batches(parts: Iterable[Part], limit: int) -> Iterator[list[Part]]:
 
 def positions(window: Sequence[Part]) -> list[int]:
     """Where each part lies in the window's buffer, and then the buffer's size."""
-    return list(itertools.accumulate((part.size + -part.size % PART_ALIGNMENT for part in window), initial=0))
+    places, end = [], 0
+    for part in window:
+        places.append(end + -end % alignment(part.size))
+        end = places[-1] + part.size
+    return [*places, end + -end % PART_ALIGNMENT]
 
 
 def window_slices(layout: Layout, window: Sequence[Part]) -> Iterator[Slice]:

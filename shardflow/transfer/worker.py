@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.errors import ShardflowError
-from shardflow.storage.base import Store, StoredPart
+from shardflow.storage.base import PAGE_BYTES, Store, StoredPart
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.budget import Budget
 from shardflow.transfer.checksums import Span, Spans, by_file
@@ -76,7 +76,8 @@ class Worker:
         receipt = Receipt(unit)
         with self._budget.reserve(room.window + room.scratch):
             size = max(positions(window)[-1] for window in windows)
-            buffer, scratch = np.split(np.empty(size + room.scratch, np.uint8), [size])
+            space = np.empty(PAGE_BYTES + size + room.scratch, np.uint8)
+            _, buffer, scratch, _ = np.split(space, np.cumsum([-space.ctypes.data % PAGE_BYTES, size, room.scratch]))
             for window in windows:
                 self.raise_if_cancelled()
                 if self._plan.verbatim:
@@ -85,7 +86,7 @@ class Worker:
                     receipt.read += self._assemble(window, buffer, scratch)
                     self._seal_in_order(window, buffer, receipt)
                     self._store(window, buffer, receipt, lambda part, data: self._put(part, data, written))
-            del buffer, scratch
+            del space, buffer, scratch, _
             for file in {part.file for part in parts}:
                 self._destination.flush(self._plan.layout.files[file].path, self._uploads[file])
             RunState(self._destination).save_receipt(receipt)
