@@ -33,12 +33,12 @@ def resume_case(oracle, folder, case, dp, stage):
     ("case", "dp", "stage"),
     [
         ("z2_bf16_dp3_roundrobin", 4, None),
-        ("z3_bf16_dp4_subgroups", 3, None),
+        slow("z3_bf16_dp4_subgroups", 3, None, id="sub-groups"),
         ("z2_bf16_dp2_frozen_buffers", 3, 3),
         ("z3_bf16_dp3_frozen_buffers", 1, 2),
-        ("z1_bf16opt_dp4_tinygroup", 3, None),
-        ("z2_bf16_dp3_elastic", 2, None),
-        ("z0_bf16_dp2", 3, 2),
+        slow("z1_bf16opt_dp4_tinygroup", 3, None, id="a tiny group"),
+        slow("z2_bf16_dp3_elastic", 2, None, id="elastic"),
+        slow("z0_bf16_dp2", 3, 2, id="from stage 0"),
     ],
 )
 def test_some_real_checkpoints(oracle, tmp_path, case, dp, stage):
@@ -68,7 +68,7 @@ OFFLOAD = zero(offload_optimizer={"device": "cpu"})
 @pytest.mark.parametrize(
     ("common", "jobs"),
     [
-        pytest.param(SGD, [job(3, 2), job(2, 3)], id="sgd"),
+        slow(SGD, [job(3, 2), job(2, 3)], id="sgd"),
         pytest.param(MUON, [job(2, 2), job(3, 2), job(2, 3)], id="muon"),
         slow(SGD, [job(2, 3), job(4, 3), job(1, 2), job(6, 1), job(3, 3)], id="sgd tour"),
         slow(MUON, [job(3, 3), job(4, 2), job(1, 2), job(6, 1), job(4, 3), job(1, 3)], id="muon tour"),

@@ -18,7 +18,7 @@ from shardflow.formats.torch_archive.writer import NewStorage, Pickled, pickle_a
 class ModelFiles:
     def __init__(self, source: DeepSpeedCheckpoint, target: Target, builder: LayoutBuilder, param_shapes: Any) -> None:
         self._source, self._target, self._builder = source, target, builder
-        self._state = dict(source.model_state, dp_world_size=target.ranks)
+        self._state: dict[str, Any] = dict(source.model_state, dp_world_size=target.ranks)
         if target.config is not None:
             self._state["ds_config"] = target.config
         self._frozen = {tensor.name: tensor for tensor in source.with_role(Role.FROZEN)}
