@@ -342,3 +342,15 @@ def test_it_is_the_one_that_is_read_after_it_replaces_a_deepspeed_result(tmp_pat
     shardflow.reshape(cases.root_of("z1_fp32_dp3"), tmp_path, format="dcp", overwrite=True)
     assert shardflow.inspect(tmp_path).format == "dcp"
     assert shardflow.verify(cases.root_of("z1_fp32_dp3"), tmp_path).equal
+
+
+def test_metadata_that_is_cut_anywhere_is_incomplete_and_other_damage_is_not(copy):
+    data = (copy / ".metadata").read_bytes()
+    for size in (1, 7, data.index(b"layers.0.") + 9, *range(100, len(data), len(data) // 12), len(data) - 1):
+        (copy / ".metadata").write_bytes(data[:size])
+        with pytest.raises(IncompleteCheckpointError, match="cut short"):
+            shardflow.inspect(copy)
+    (copy / ".metadata").write_bytes(data[:2] + b"\xff" + data[3:])
+    with pytest.raises(shardflow.CheckpointError, match="malformed") as caught:
+        shardflow.inspect(copy)
+    assert not isinstance(caught.value, IncompleteCheckpointError)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import shardflow
+from shardflow.errors import IncompleteCheckpointError
 from tests.support import cases
 from tests.support.cases import assert_same_bits, files_in, load_folder, root_of
 
@@ -301,3 +302,14 @@ def test_a_module_that_is_named_like_training_state_is_not_lost(tmp_path):
     torch.save({"body": {"weight": torch.ones(2)}, "scaler": {"weight": torch.ones(4)}}, tmp_path / "nested.pt")
     (warning,) = shardflow.export(tmp_path / "nested.pt", tmp_path / "nested").warnings
     assert "leaves out the other tensors, under scaler" in warning
+
+
+def test_an_index_or_a_header_that_is_cut_anywhere_is_incomplete(tmp_path):
+    shardflow.export(root_of("z2_bf16_dp3"), tmp_path, max_shard_size="4kB")
+    for path in (tmp_path / "model.safetensors.index.json", min(tmp_path.glob("model-*"))):
+        data = path.read_bytes()
+        for size in (0, 1, 8, 9, data.index(b"}") + 1, len(data) // 2, len(data) - 2):
+            path.write_bytes(data[:size])
+            with pytest.raises(IncompleteCheckpointError):
+                shardflow.inspect(tmp_path)
+        path.write_bytes(data)

@@ -13,7 +13,7 @@ from shardflow.errors import CheckpointError, IncompleteCheckpointError, Unsuppo
 from shardflow.formats.findings import refuse_lfs_pointer
 from shardflow.formats.plain.checkpoint import check_name, check_tensor, dotted
 from shardflow.formats.torch_archive.pickling import pickle_value
-from shardflow.formats.torch_archive.unpickling import unpickle
+from shardflow.formats.torch_archive.unpickling import is_cut_short, unpickle
 from shardflow.storage.base import is_inside
 from shardflow.text import MIB
 
@@ -67,7 +67,12 @@ def parse_metadata(data: bytes, folder: str) -> Metadata:
     if not data:
         raise IncompleteCheckpointError("it is empty")
     refuse_lfs_pointer(data)
-    saved, _ = unpickle(data, _no_storage, scale=1 + len(data) // _BYTES_PER_SCALE)
+    try:
+        saved, _ = unpickle(data, _no_storage, scale=1 + len(data) // _BYTES_PER_SCALE)
+    except CheckpointError as error:
+        if isinstance(error.__cause__, ValueError) and is_cut_short(data):
+            raise IncompleteCheckpointError(f"it is cut short or damaged: it ends after {len(data):,} bytes") from None
+        raise
     if not isinstance(saved, Record) or not isinstance(saved.state, dict) or "state_dict_metadata" not in saved.state:
         raise CheckpointError("it is not the metadata of a DCP checkpoint")
     ranges = {}

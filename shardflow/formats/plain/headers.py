@@ -42,7 +42,13 @@ def parse_json(text: str) -> Any:
 def read_json(store: Store, file: Entry) -> Any:
     if file.size > MAX_HEADER_BYTES:
         raise CheckpointError(f"it is larger than {format_size(MAX_HEADER_BYTES)}")
-    return parse_json(decode_text(store.read(file, 0, file.size)))
+    text = decode_text(store.read(file, 0, file.size)).strip()
+    try:
+        return parse_json(text)
+    except CheckpointError:
+        if not text or (text.startswith("{") and text.count("{") > text.count("}")):
+            raise IncompleteCheckpointError(f"it is cut short: it ends after {file.size:,} bytes") from None
+        raise
 
 
 def read_safetensors(store: Store, file: Entry, index: int) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -81,6 +87,8 @@ def _header_length(start: bytes, size: int) -> int:
     refuse_lfs_pointer(start)
     if start.startswith(b"PK\x03\x04") and start[8:9] != b"{":
         raise CheckpointError("it is a zip file; if torch.save wrote it, give it a name that ends in .pt")
+    if size <= _LENGTH.size:
+        raise IncompleteCheckpointError(f"it is cut short: it ends after {size} bytes, before its header")
     if not start[_LENGTH.size :].lstrip().startswith(b"{"):
         raise CheckpointError("it does not begin with a safetensors header")
     length: int = _LENGTH.unpack_from(start)[0]

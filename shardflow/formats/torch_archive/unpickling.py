@@ -1,5 +1,7 @@
 """Reads a pickle as data. It imports nothing and calls nothing: every object stays an inert `Record`."""
 
+import io
+import pickle
 import pickletools
 from collections import OrderedDict
 from collections.abc import Callable
@@ -35,6 +37,17 @@ def unpickle(data: bytes, load_storage: Callable[[Any], Any], scale: int = 1) ->
         raise CheckpointError(f"its pickle is malformed ({str(error)[:_LONGEST_REASON]})") from error
     limits.check_structure(value, scale * limits.MAX_OPERATIONS)
     return value, protocol
+
+
+def is_cut_short(data: bytes) -> bool:
+    """Whether it begins as a pickle, and ends before that does."""
+    stream = io.BytesIO(data)
+    try:
+        for _ in pickletools.genops(stream):
+            pass
+    except ValueError:
+        return data.startswith(pickle.PROTO) and stream.tell() == len(data)
+    return False
 
 
 def _run(data: bytes, load_storage: Callable[[Any], Any], max_operations: int, max_objects: int) -> tuple[Any, int]:
