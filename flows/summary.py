@@ -13,7 +13,7 @@ from prefect.context import FlowRunContext
 
 from shardflow.credentials import scrubbed
 from shardflow.sweeping.report import Outcomes
-from shardflow.text import format_size
+from shardflow.text import as_markdown, format_size
 
 _ROWS_SHOWN = 500
 _LINES_SHOWN = 20
@@ -21,8 +21,7 @@ _LINES_SHOWN = 20
 
 def as_text(value: object) -> str:
     """Names come from files, and must not become markup."""
-    text = " ".join(scrubbed(str(value)).split())
-    return re.sub(r"[\\`*_\[\]<>|~&#!]", lambda match: f"\\{match[0]}", text)
+    return as_markdown(scrubbed(str(value)))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -52,3 +52,8 @@ def decode_text(data: bytes) -> str:
     """Text as editors and shells save it: UTF-8 with or without a mark, or PowerShell's UTF-16."""
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+
+
+def as_markdown(text: str) -> str:
+    """On one line, and with nothing that is markup. A file's name can even hold bytes that are not text."""
+    return re.sub(r"[\\`*_\[\]<>|~&#!]", r"\\\g<0>", " ".join(text.encode(errors="replace").decode().split()))

@@ -1,12 +1,13 @@
 """The commands that take configs, and the one that tells a served config of a checkpoint."""
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shardflow.cli import options, output
-from shardflow.errors import ShardflowError
+from shardflow.cli.running import run_and_show
 
 if TYPE_CHECKING:
     from shardflow.flows.config.loading import Config
@@ -77,7 +78,6 @@ def notify(source: options.Source) -> None:
 
 
 def _run(config: "Config", check: bool, dask_scheduler: str | None, dry_run: bool, as_json: bool) -> None:
-    from shardflow.cli.progress import showing_progress
     from shardflow.verbs.run import run_config
 
     verb = config.call()[0]
@@ -87,20 +87,11 @@ def _run(config: "Config", check: bool, dask_scheduler: str | None, dry_run: boo
         else:
             output.show(f"{config.file} is a valid config for {verb}.")
         return
-    try:
-        with showing_progress(verb):
-            result = run_config(config, dry_run, dask_scheduler)
-    except ShardflowError as error:
-        if error.report is not None:
-            _show(verb, error.report, as_json)
-        raise
-    _show(verb, result, as_json)
+    run_and_show(verb, lambda: run_config(config, dry_run, dask_scheduler), functools.partial(_show, verb), as_json)
 
 
-def _show(verb: str, result: Any, as_json: bool) -> None:
-    if as_json:
-        output.show_json(result)
-    elif verb in ("sweep", "post_training"):
+def _show(verb: str, result: Any) -> None:
+    if verb in ("sweep", "post_training"):
         _show_outcomes(result)
     elif verb in ("export", "reshape"):
         output.show_result(result)
@@ -117,4 +108,4 @@ def _show_outcomes(result: "Outcomes") -> None:
         elif outcome.status not in ("unchanged", "skipped") or len(quiet) <= _QUIET_ROWS_SHOWN:
             output.show(str(outcome))
     output.show(f"{result.summary.capitalize()} in {result.seconds:.1f} s.")
-    output.show(f"Prefect flow run: {result.flow_run}")
+    output.show_notes((), result.flow_run)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardflow.checkpoint.rank_files import parse_rank_file
+from shardflow.formats.file_roles import is_checkpoint_file
 from shardflow.formats.side_files import MANIFEST_NAME, MODEL_FILES, RANDOM_STATE_PATTERN
 from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store
 from shardflow.sweeping.candidates import Candidate, is_within
@@ -17,7 +17,6 @@ from shardflow.transfer.manifest import Manifest, read_manifest
 #: `edited` is its own result too, but somebody has changed files in it, which a sweep must not throw away.
 #: `unknown` is left to the conversion, which finds it equal, resumes it, or refuses it.
 State = Literal["current", "outdated", "edited", "unknown"]
-_DATA_SUFFIXES = (".distcp", ".metadata", ".safetensors", ".index.json")
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
         now = present.get(url)
         # A job may write its shared config again with each save.
         same = now and (now.size == then.size if now.path in shared else now.version == then.version)
-        if _is_data(posixpath.basename(url)):
+        if is_checkpoint_file(url):
             if not same and not any(is_within(url, folder) for folder in unlisted):
                 return "unknown"
         elif now and not same:
@@ -93,7 +92,7 @@ def _state_of_copy(wanted: Wanted, root: Store, candidate: Candidate) -> State:
         copy, then = listings[folder].files.get(name), versions.get(root.url(file.path))
         if copy is None or copy.size != file.size or STATE_FOLDER in listings[folder].folders:
             return "unknown"
-        if _is_data(name) and not any(is_within(folder, above) for above in sealed):
+        if is_checkpoint_file(name) and not any(is_within(folder, above) for above in sealed):
             return "unknown"
         if then != file.version if then else copy.modified < file.modified:
             return "unknown"
@@ -121,15 +120,11 @@ def _same_request(manifest: Manifest, wanted: Wanted) -> bool:
     )
 
 
-def _is_data(name: str) -> bool:
-    return bool(parse_rank_file(name)) or name.endswith(_DATA_SUFFIXES) or name.startswith("pytorch_model")
-
-
 def _is_carried(file: Entry, verb: str) -> bool:
     if verb == "export":
         return bool(MODEL_FILES.fullmatch(file.name)) or file.name == "adapter_config.json"
     # A reshape deals the random states out anew, so not all of them are in its result.
-    return not (_is_data(file.name) or re.fullmatch(RANDOM_STATE_PATTERN, file.name))
+    return not (is_checkpoint_file(file.name) or re.fullmatch(RANDOM_STATE_PATTERN, file.name))
 
 
 def _lost_and_edited(

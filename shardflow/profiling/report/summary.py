@@ -1,10 +1,10 @@
 """A report in a few lines, for the terminal and for Prefect's artifact."""
 
-import re
 import textwrap
 
 from shardflow.profiling.model import Figures, RankReport, Report
 from shardflow.profiling.words import duration
+from shardflow.text import as_markdown
 
 #: A table's heading for each time in `Figures`.
 TIMES = {
@@ -52,16 +52,12 @@ def plain_text(report: Report) -> str:
 
 
 def markdown(report: Report, summary: str) -> str:
-    lines = [_escaped(summary), ""]
-    lines += [f"- **{_escaped(finding.title)}.** {_escaped(finding.text)}" for finding in report.findings]
+    lines = [as_markdown(summary), ""]
+    lines += [f"- **{as_markdown(finding.title)}.** {as_markdown(finding.text)}" for finding in report.findings]
     if report.ranks:
         ranks, caption = _shown(report)
         header, *rows = _rows(ranks)
         lines += ["", f"{caption}:", "", *(f"| {' | '.join(row)} |" for row in (header, ["--:"] * len(header), *rows))]
     if cautions := [*(file.message for file in report.unreadable), *report.warnings]:
-        lines += ["", "**Warnings**", "", *(f"- {_escaped(text)}" for text in cautions[:_RANKS_SHOWN])]
+        lines += ["", "**Warnings**", "", *(f"- {as_markdown(text)}" for text in cautions[:_RANKS_SHOWN])]
     return "\n".join(lines)
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|~&#!]", r"\\\g<0>", " ".join(text.encode(errors="replace").decode().split()))
