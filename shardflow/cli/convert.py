@@ -1,7 +1,7 @@
 """The commands that describe and convert a checkpoint."""
 
 import logging
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +9,18 @@ import shardflow
 from shardflow import defaults
 from shardflow.cli import options, output
 from shardflow.cli.running import run_verb
+from shardflow.text import counted, format_size
+
+if TYPE_CHECKING:
+    from shardflow import CheckpointInfo, Result
+
+_ROWS_SHOWN = 40
+_FORMAT_NAMES = {
+    "deepspeed": "DeepSpeed",
+    "universal": "DeepSpeed Universal",
+    "dcp": "PyTorch DCP",
+    "torch": "torch.save",
+}
 
 
 def demo(
@@ -50,7 +62,7 @@ def inspect(
     if as_json:
         output.show_json(info)
     else:
-        output.show_checkpoint(info, all_tensors)
+        show_checkpoint(info, all_tensors)
 
 
 def export(
@@ -97,7 +109,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint's weights as plain safetensors or torch files."""
-    run_verb("export", locals(), output.show_result)
+    run_verb("export", locals(), show_result)
 
 
 def reshape(
@@ -135,4 +147,53 @@ def reshape(
     as_json: options.Json = False,
 ) -> None:
     """Write a checkpoint for another topology, ZeRO stage or format. What is not given stays as it is."""
-    run_verb("reshape", locals(), output.show_result)
+    run_verb("reshape", locals(), show_result)
+
+
+def show_result(result: "Result") -> None:
+    amount = f"{counted(len(result.files), 'file')}, {format_size(result.size)}"
+    if result.status == "planned":
+        output.show(f"Would write {result.summary} to {result.destination}: {amount}.")
+        rows = [
+            (file.path, format_size(file.size), f"from {counted(len(file.reads), 'file')}" if file.reads else "")
+            for file in result.files
+        ]
+        output.show_table(rows, _ROWS_SHOWN, "--json lists them all")
+        output.show(f"{output.describe_traffic(result)} That is {counted(result.units, 'work unit')}.")
+    elif result.status == "unchanged":
+        output.show(f"Nothing to do: {result.destination} already holds this result ({result.summary}; {amount}).")
+    else:
+        output.show(f"Wrote {result.summary} to {result.destination}: {amount} in {result.seconds:.1f} s.")
+        if result.units_resumed:
+            output.show(
+                f"{result.units_resumed:,} of {counted(result.units, 'work unit')} were done by an earlier run."
+            )
+    output.show_notes(result.notes, result.flow_run)
+
+
+def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:
+    trainable = "" if info.trainable_parameters is None else f" ({info.trainable_parameters:,} trainable)"
+    has_ranks = info.format in ("deepspeed", "dcp")
+    facts = {
+        "format": f"{_FORMAT_NAMES.get(info.format, info.format)} {info.deepspeed_version or ''}".strip(),
+        "topology": f"{info.topology} ({counted(info.topology.world_size, 'rank')})" if has_ranks else None,
+        "ZeRO stage": info.zero_stage,
+        "expert parallel": info.expert_parallel_size,
+        "stage starts": ",".join(map(str, info.stage_starts)) if info.stage_starts else None,
+        "precision": info.precision,
+        "step": info.step,
+        "global batch": info.global_batch_size,
+        "parameters": f"{info.parameters:,}{trainable}",
+        "files": f"{info.files:,} ({format_size(info.size)})",
+    }
+    output.show(info.url)
+    output.show_table([(label, str(value)) for label, value in facts.items() if value is not None])
+    output.show("Size by role")
+    output.show_table([(role, format_size(size)) for role, size in info.size_by_role.items()])
+    rows: dict[str, list[str]] = {}
+    for tensor in info.tensors:
+        row = rows.setdefault(tensor.name, [tensor.name, str(list(tensor.shape)), tensor.dtype, ""])
+        row[3] = f"{row[3]} {tensor.role}".strip()
+    ties = [[alias, "", "", f"tied to {name}"] for alias, name in info.aliases.items()]
+    output.show("Tensors")
+    output.show_table([*rows.values(), *ties], None if all_tensors else _ROWS_SHOWN, "--all lists them")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from shardflow import defaults
-from shardflow.cli import options, output, place
+from shardflow.cli import convert, options, output, place
 from shardflow.cli.running import run_verb
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def relaunch(
 
 def show(result: "RelaunchResult") -> None:
     output.show(f"The next run: {result.summary}.")
-    output.show_result(dataclasses.replace(result.checkpoint, notes=result.notes))
+    convert.show_result(dataclasses.replace(result.checkpoint, notes=result.notes))
     place.show(result.placement)
     output.show(f"The job must use the config {result.ds_config}, and load the checkpoint from {result.destination}.")
     output.show_notes((), result.flow_run)

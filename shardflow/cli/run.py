@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardflow.cli import options, output
+from shardflow.cli import convert, options, output
 from shardflow.cli.running import run_and_show
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def _show(verb: str, result: Any) -> None:
     if verb in ("sweep", "post_training"):
         _show_outcomes(result)
     elif verb in ("export", "reshape"):
-        output.show_result(result)
+        convert.show_result(result)
     else:
         importlib.import_module(f"shardflow.cli.{verb}").show(result)
 
