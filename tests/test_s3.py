@@ -116,3 +116,12 @@ def test_no_credential_reaches_the_manifest(s3, tmp_path):
     manifest = (tmp_path / "shardflow-manifest.json").read_text()
     assert json.loads(manifest)["source"]["url"] == f"s3://{s3.bucket}/run"
     assert secret not in manifest
+
+
+@pytest.mark.parametrize("spelled", [dict, json.dumps])
+def test_a_variable_is_read_inside_an_option_too(spelled, s3):
+    keys = {"aws_access_key_id": "env:AWS_ACCESS_KEY_ID", "aws_secret_access_key": "env:AWS_SECRET_ACCESS_KEY"}
+    url = upload(s3, root_of("z2_bf16_dp3"), "run")
+    assert shardflow.inspect(url, source_options={"client_kwargs": spelled(keys)}).zero_stage == 2
+    with pytest.raises(shardflow.UsageError, match="NOT_SET, which is not set"):
+        shardflow.inspect(url, source_options={"client_kwargs": spelled(keys | {"aws_session_token": "env:NOT_SET"})})

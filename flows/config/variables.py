@@ -46,7 +46,7 @@ def with_variables(data: Any, problems: dict[KeyPath, str], path: KeyPath = ()) 
         return data
     filled, whole = _IN_AN_OPTION.sub(replace, data), _IN_AN_OPTION.fullmatch(data)
     name = whole and (whole["braced"] or whole["bare"])
-    # A credential stays a name, which each worker looks up by itself. Only top-level options can be names.
+    # A credential stays a name, which each worker looks up by itself. A nested one is filled in here.
     if name and os.environ.get(name) and len(path) == holder + 2 and masked(filled, str(path[-1]), True) == MASK:
         return ENVIRONMENT_PREFIX + name
     return filled

@@ -50,21 +50,27 @@ def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
 
 
 def _resolve(key: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if key == "block" or value.startswith("block:"):
+    if isinstance(value, str) and (key == "block" or value.startswith("block:")):
         raise UsageError(f"The storage option {key} names a Prefect block, which only a flow can read. Pass --prefect.")
-    if value.startswith(ENVIRONMENT_PREFIX):
-        name = value.removeprefix(ENVIRONMENT_PREFIX)
-        if name not in os.environ:
-            raise UsageError(f"The storage option {key} refers to the variable {name}, which is not set.")
-        value = os.environ[name]
-    if key in _TEXT_OPTIONS:
+    value = _from_environment(key, value)
+    if not isinstance(value, str) or key in _TEXT_OPTIONS:
         return value
     try:
-        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        return _from_environment(key, json.loads(value.lower() if value.lower() in ("true", "false") else value))
     except ValueError:
         return value
+
+
+def _from_environment(key: str, value: Any) -> Any:
+    """At any depth, since s3fs takes many credentials under `client_kwargs`."""
+    if isinstance(value, dict):
+        return {name: _from_environment(f"{key}.{name}", inner) for name, inner in value.items()}
+    if not isinstance(value, str) or not value.startswith(ENVIRONMENT_PREFIX):
+        return value
+    name = value.removeprefix(ENVIRONMENT_PREFIX)
+    if name not in os.environ:
+        raise UsageError(f"The storage option {key} refers to the variable {name}, which is not set.")
+    return os.environ[name]
 
 
 def _open_s3(url: str, root: str, options: dict[str, Any]) -> Store:
