@@ -12,7 +12,7 @@ from tests.support.environment import isolate
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(local.export, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp),
+        *(local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp),
         *(
             remote.bucket_export,
             remote.migrate,

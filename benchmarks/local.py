@@ -1,6 +1,7 @@
 """Conversions from disk to disk, beside DeepSpeed's own converters and beside cp."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -26,27 +27,44 @@ def zero_to_fp32(root: Path, output: Path) -> list[str | Path]:
 
 
 def export(bench: Bench) -> None:
-    root, (ours, theirs, copy, cast) = bench.checkpoint(), (bench.scratch / name for name in "abcd")
+    root, (ours, theirs, copy) = bench.checkpoint(), (bench.scratch / name for name in "abc")
 
     def after_round() -> None:
         require_same_weights(ours, theirs)
-        remove(ours, theirs, copy, cast)
+        remove(ours, theirs, copy)
 
     warm(root)
     contenders = {
         "shardflow export": shardflow("export", root, ours),
         "zero_to_fp32.py": zero_to_fp32(root, theirs),
         "cp of the output": ["cp", "-R", theirs, copy],
-        "shardflow export --dtype fp16": shardflow("export", root, cast, "--dtype", "fp16"),
     }
-    mine, peer, cp, casting = bench.race("Export, local", contenders, after_round)
+    mine, peer, cp = bench.race("Export, local", contenders, after_round)
     faster, slower = peer.wall_s / mine.wall_s, mine.wall_s / cp.wall_s
     found = f"{faster:.1f} times as fast, and {slower:.2f} times cp's time"
     bench.target(
         "export 3 times as fast as zero_to_fp32.py, or within 1.3 times cp", faster >= 3 or slower <= 1.3, found
     )
-    cores = casting.cpu_s / casting.wall_s
-    bench.target("a cast uses more than one core", cores > 1.2, f"{cores:.1f} cores")
+
+
+def cast(bench: Bench) -> None:
+    """Into memory, so that the processor is the limit and not the disk."""
+    warm(root := bench.checkpoint())
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        outputs = {name: Path(folder, name) for name in ("fp16", "bf16", "alone")}
+
+        def after_round() -> None:
+            require_equal(outputs["fp16"], outputs["alone"])
+            remove(*outputs.values())
+
+        contenders = {
+            "export --dtype fp16": shardflow("export", root, outputs["fp16"], "--dtype", "fp16"),
+            "export --dtype bf16": shardflow("export", root, outputs["bf16"], "--dtype", "bf16"),
+            "fp16 with one worker": shardflow("export", root, outputs["alone"], "--dtype", "fp16", "--workers", "1"),
+        }
+        several, _, one = bench.race("Casts, into memory", contenders, after_round)
+    found = f"{several.cpu_s / several.wall_s:.1f} cores, {one.wall_s / several.wall_s:.1f} times as fast as one worker"
+    bench.target("a cast uses more than one core", several.cpu_s > 1.25 * several.wall_s, found)
 
 
 def reshape(bench: Bench) -> None:

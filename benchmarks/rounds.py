@@ -31,7 +31,7 @@ class Bench:
         flags = "--layers", str(layers), "--vocabulary", str(vocabulary)
         if not (root / "config.json").exists():
             subprocess.run([sys.executable, _MAKER, root, *flags], check=True)
-        return root
+        return root.resolve()
 
     def race(
         self, title: str, contenders: Mapping[str, Contender], after_round: Callable[[], None]

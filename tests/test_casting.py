@@ -31,3 +31,13 @@ def test_a_cast_gives_torch_s_bits(old, new, shape):
     assert torch.equal(found.isnan(), wanted.isnan())
     assert torch.equal(*(side[~wanted.isnan()].view(torch.uint8) for side in (found, wanted)))
     assert (overflowed is not None) == bool((values.isfinite() & wanted.isinf()).any())
+
+
+def test_values_within_float16_s_range_round_as_in_torch():
+    """With no large value or NaN among them they take another path."""
+    values = torch.from_numpy(patterns("float32")).view(torch.float32)
+    scattered = torch.randn(200_000, generator=torch.Generator().manual_seed(0)) * torch.logspace(-9, 4, 200_000)
+    values = torch.cat([values[values.abs() <= 65504], scattered])
+    target = np.empty(len(values), np.uint16)
+    assert cast_into(values.numpy().view(np.uint32), "float32", target, "float16") is None
+    assert np.array_equal(target, values.half().numpy().view(np.uint16))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 #: The bits of infinity, without the sign.
 _INFINITY = {"float64": 0x7FF << 52, "float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
+_HALF_MAX = 65504.0
 #: So few that the passes over them stay in the processor's cache.
 _ELEMENTS_AT_ONCE = 1 << 16
 
@@ -47,6 +48,8 @@ def cast_into(source: NDArray[Any], source_dtype: str, target: NDArray[Any], tar
             single = values if target_dtype == "float64" else values.astype(np.float32, copy=False)
             if target_dtype == "bfloat16":
                 _round_to_upper_half(single, new)
+            elif target_dtype == "float16" and old.size and -_HALF_MAX <= single.min() <= single.max() <= _HALF_MAX:
+                _round_to_half(single, new)
             else:
                 new.view(target_dtype)[...] = single
             if overflowed is None and not all_finite(new, target_dtype):
@@ -76,3 +79,23 @@ def _round_to_upper_half(values: NDArray[Any], target: NDArray[Any]) -> None:
     if bits.size and np.isnan(values.max()):
         nans = np.isnan(values)
         target[nans] = bits[nans] >> 16 & 0x8000 | 0x7FC0
+
+
+def _round_to_half(values: NDArray[Any], target: NDArray[Any]) -> None:
+    """For values in float16's range, several times as fast as numpy's own cast.
+
+    Adding 2**13 times a value's own power of two makes the processor round it to float16's last place, and leaves the
+    count of those places in the sum's low bits. Below 2**-14 float16's places no longer shrink.
+    """
+    bits = values.view(np.uint32)
+    power = np.maximum(bits & 0x7F800000, 113 << 23)
+    places = (power + (13 << 23)).view(np.float32)
+    places += np.abs(values)
+    half = places.view(np.uint32)
+    half &= 0xFFF  # It holds the leading 1, which counts as one step of the exponent.
+    power >>= 13
+    half += power
+    half -= 113 << 10
+    np.right_shift(bits, 16, out=power)
+    power &= 0x8000
+    np.bitwise_or(half, power, out=target, casting="unsafe")

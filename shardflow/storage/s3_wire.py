@@ -4,6 +4,7 @@ The client does all its work on one event loop, which keeps TLS to one core and 
 So the two requests that carry tensor data are only prepared by it, and go out through botocore's blocking session.
 """
 
+import http.client
 import os
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -13,8 +14,6 @@ import botocore.exceptions
 import botocore.parsers
 import botocore.utils
 from botocore.httpsession import URLLib3Session
-
-from shardflow.text import MIB
 
 _only_signing = ContextVar("only_signing", default=False)
 
@@ -70,9 +69,13 @@ class Wire:
 
 
 def fill(buffer: memoryview, reply: Any) -> None:
-    filled = 0
-    while chunk := reply.raw.read(MIB // 4):
-        buffer[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
+    """urllib3's own `readinto` reads into a new buffer and copies that, so the response beneath it is asked."""
+    body, filled = getattr(reply.raw, "_fp", reply.raw), 0
+    try:
+        while filled < len(buffer) and (size := body.readinto(buffer[filled:])):
+            filled += size
+    except (OSError, http.client.HTTPException) as error:
+        raise ConnectionError(f"the reply broke off ({error})") from None
     if filled < len(buffer):
         raise ConnectionError("the reply was cut short")
+    reply.raw.release_conn()

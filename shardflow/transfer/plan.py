@@ -12,6 +12,7 @@ from shardflow.text import GIB, MIB, format_size
 from shardflow.transfer.windows import Part, ReadCost, Room, alignment, batches, spread
 
 _USUAL_PART_BYTES = 8 * MIB
+_USUAL_COPY_PART_BYTES = 16 * MIB
 _LARGEST_CHOSEN_PART_BYTES = 64 * MIB
 _STORE_PART_LIMIT_BYTES = 5 * GIB
 _UNIT_BYTES = 256 * MIB
@@ -41,9 +42,12 @@ class Plan(msgspec.Struct):
         return sum(file.size for file in self.layout.files)
 
 
-def make_plan(source: Store, layout: Layout, destination: Store, memory: int, workers: int) -> Plan:
+def make_plan(
+    source: Store, layout: Layout, destination: Store, memory: int, workers: int, verbatim: bool = False
+) -> Plan:
     window = Room.of(memory, workers).window
-    usual = min(max(window // 64, _USUAL_PART_BYTES), _LARGEST_CHOSEN_PART_BYTES, window)
+    least = _USUAL_COPY_PART_BYTES if verbatim else _USUAL_PART_BYTES
+    usual = min(max(window // 64, least), _LARGEST_CHOSEN_PART_BYTES, window)
     independent: list[Part] = []
     closing: list[Part] = []
     whole_files: list[list[Part]] = []
@@ -73,14 +77,13 @@ def make_plan(source: Store, layout: Layout, destination: Store, memory: int, wo
     # In this order, a window's parts want neighbouring source bytes, whichever files they belong to.
     independent.sort(key=place_in_source)
     closing.sort(key=place_in_source)
-    lanes = _choose_lanes(independent, layout, source, memory, workers)
-    window = Room.of(memory, lanes).window
+    lanes = workers if verbatim else _choose_lanes(independent, layout, source, memory, workers)
+    window = Room.of(memory, lanes, verbatim).window
     windows = list(batches(independent, window))
     per_unit = max(min(len(windows) // (4 * lanes), _UNIT_BYTES // window), 1)
     units = [*whole_files, *(list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))]
-    plan = Plan(
-        source.url(), layout, _fingerprint(source, layout), [*units, *batches(closing, window)], len(units), lanes
-    )
+    every_unit = [*units, *batches(closing, window)]
+    plan = Plan(source.url(), layout, _fingerprint(source, layout), every_unit, len(units), lanes, verbatim)
     check_memory(plan, memory)
     return plan
 

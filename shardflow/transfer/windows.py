@@ -34,15 +34,16 @@ class Room(NamedTuple):
     scratch: int
 
     @classmethod
-    def of(cls, memory: int, lanes: int) -> "Room":
+    def of(cls, memory: int, lanes: int, verbatim: bool = False) -> "Room":
+        """A copy reads straight into its window."""
         share = memory // lanes
-        scratch = min(max(share // 8, _USUAL_SCRATCH_BYTES), share // 2)
+        scratch = 0 if verbatim else min(max(share // 8, _USUAL_SCRATCH_BYTES), max(share // 2, 1))
         return cls(max(share - scratch, 1), scratch)
 
     def holding(self, parts: Iterable[Part]) -> "Room":
         """A part larger than a window takes more than a share, and then fewer lanes run at once."""
         largest = max(part.size for part in parts)
-        return Room(max(self.window, largest), max(self.scratch, min(largest, _LEAST_READ_BYTES)))
+        return Room(max(self.window, largest), self.scratch and max(self.scratch, min(largest, _LEAST_READ_BYTES)))
 
 
 def alignment(part_size: int) -> int:

@@ -43,7 +43,7 @@ class Worker:
         self._plan, self._uploads, self._advance = plan, uploads, advance
         self._source, self._destination = stores
         lanes = min(plan.lanes, workers)
-        self._room, self._budget = Room.of(memory, lanes), Budget(memory, lanes)
+        self._room, self._budget = Room.of(memory, lanes, plan.verbatim), Budget(memory, lanes)
         self._cancelled = threading.Event()
         self._written: Mapping[int, list[Span]] | None = None
         self._written_lock = threading.Lock()

@@ -38,8 +38,7 @@ class Mirror(Partitioned):
         for index, file in enumerate(survey.wanted):
             builder.add_file(file.path, builder.raw(index, 0, file.size), entry_point=is_entry_point(file.path))
         outline = Outline(builder.layout, counted(len(survey.folder.files), "file"), "", "", warnings=survey.faults)
-        plan = make_plan(survey.source, builder.layout, survey.destination, job.memory, job.workers)
-        plan.verbatim = True
+        plan = make_plan(survey.source, builder.layout, survey.destination, job.memory, job.workers, verbatim=True)
         super().__init__(job, survey.source, "", survey.destination, outline, plan, time.monotonic())
 
     def _present(self) -> dict[str, Entry]:
