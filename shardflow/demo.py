@@ -100,6 +100,8 @@ def _save_like_zero2(model: nn.Module, optimizer: torch.optim.AdamW, root: Path)
         "module": OrderedDict((name, tensor.bfloat16()) for name, tensor in model.state_dict().items()),
         "param_shapes": [OrderedDict((name, tensor.shape) for name, tensor in model.named_parameters())],
         "buffer_names": [],
+        "frozen_param_shapes": OrderedDict(),
+        "frozen_param_fragments": OrderedDict(),
         "global_steps": _STEPS,
         "dp_world_size": _RANKS,
         "mp_world_size": 1,

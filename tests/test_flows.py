@@ -90,6 +90,7 @@ def test_an_unreachable_api_is_named(cli, tmp_path):
 def test_the_demo_runs_on_the_embedded_server(cli, tmp_path):
     done = cli("demo", tmp_path / "demo", env=os.environ | {"PREFECT_HOME": str(tmp_path / "home")})
     assert "embedded Prefect server" in done.stdout
+    assert "warning" not in done.stderr
     assert "All 18 weights and Adam moments equal" in done.stdout
     assert shardflow.inspect(tmp_path / "demo" / "reshaped").topology.dp == 3
     with contextlib.closing(sqlite3.connect(tmp_path / "home" / "prefect.db")) as database:
