@@ -64,7 +64,7 @@ def cast(bench: Bench) -> None:
         }
         several, _, one = bench.race("Casts, into memory", contenders, after_round)
     found = f"{several.cpu_s / several.wall_s:.1f} cores, {one.wall_s / several.wall_s:.1f} times as fast as one worker"
-    bench.target("a cast uses more than one core", several.cpu_s > 1.25 * several.wall_s, found)
+    bench.target("a cast uses more than one core", one.wall_s > 1.15 * several.wall_s, found)
 
 
 def reshape(bench: Bench) -> None:

@@ -20,7 +20,7 @@ def patterns(dtype):
         return single if dtype == "float32" else single.view(np.float32).astype(np.float64).view(np.uint64) + 1
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.permutations(sorted(CASTABLE), 2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(sorted(CASTABLE), 2)))
 @pytest.mark.parametrize("shape", [(-1,), (2, -1), (-1, 128)])
 def test_a_cast_gives_torch_s_bits(old, new, shape):
     source = patterns(old).reshape(shape)

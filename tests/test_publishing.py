@@ -215,6 +215,7 @@ def test_too_little_memory_says_how_much_is_needed(tmp_path):
 
 def test_memory_does_not_grow_with_the_checkpoint(tmp_path):
     root = Model([[(1500, 1000), (999, 1001)]]).save(tmp_path / "source", Settings(3, 3))
+    shardflow.reshape(root, tmp_path / "out", dp=2, zero_stage=2, dry_run=True)  # Imports do not count.
     tracemalloc.start()
     try:
         result = shardflow.reshape(root, tmp_path / "out", dp=2, zero_stage=2, memory="2MiB")

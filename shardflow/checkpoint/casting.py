@@ -3,6 +3,8 @@
 bfloat16 is the upper half of a float32, and is worked out here: torch and ml_dtypes each take seconds to import.
 """
 
+import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +14,11 @@ from numpy.typing import NDArray
 #: The bits of infinity, without the sign.
 _INFINITY = {"float64": 0x7FF << 52, "float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
 _HALF_MAX = 65504.0
-#: So few that the passes over them stay in the processor's cache.
-_ELEMENTS_AT_ONCE = 1 << 16
+#: So few that the passes over them stay in the processor's cache, and so many that threads seldom wait for the GIL.
+_ELEMENTS_AT_ONCE = 1 << 18
+#: For less than one such block, as under a small --memory.
+_FEW_AT_ONCE = 1 << 16
+_kept = threading.local()
 
 
 def values_of(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
@@ -59,19 +64,30 @@ def cast_into(source: NDArray[Any], source_dtype: str, target: NDArray[Any], tar
 
 
 def _blocks(source: NDArray[Any], target: NDArray[Any]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    if source.size <= _ELEMENTS_AT_ONCE:
+    most = _ELEMENTS_AT_ONCE if source.size >= _ELEMENTS_AT_ONCE else _FEW_AT_ONCE
+    if source.size <= most:
         yield np.atleast_1d(source), np.atleast_1d(target)
-    elif (rows := _ELEMENTS_AT_ONCE // (source.size // len(source))) > 0:
+    elif (rows := most // (source.size // len(source))) > 0:
         yield from ((source[at : at + rows], target[at : at + rows]) for at in range(0, len(source), rows))
     else:
         for old, new in zip(source, target, strict=True):
             yield from _blocks(old, new)
 
 
+def _spare(count: int, shape: tuple[int, ...]) -> NDArray[Any]:
+    """One or two arrays of a block's shape. A thread keeps large ones, since new ones would cost more than the cast."""
+    if math.prod(shape) <= _FEW_AT_ONCE:
+        return np.empty((count, *shape), np.uint32)
+    if not hasattr(_kept, "space"):
+        _kept.space = np.empty(2 * _ELEMENTS_AT_ONCE, np.uint32)
+    space: NDArray[Any] = _kept.space
+    return space[: count * math.prod(shape)].reshape(count, *shape)
+
+
 def _round_to_upper_half(values: NDArray[Any], target: NDArray[Any]) -> None:
     """To the nearest, and to the even one of two. A NaN becomes the quiet one of its sign."""
     bits = values.view(np.uint32)
-    rounded = bits >> 16
+    rounded = np.right_shift(bits, 16, out=_spare(1, bits.shape)[0])
     rounded &= 1
     rounded += 0x7FFF
     rounded += bits
@@ -88,14 +104,15 @@ def _round_to_half(values: NDArray[Any], target: NDArray[Any]) -> None:
     count of those places in the sum's low bits. Below 2**-14 float16's places no longer shrink.
     """
     bits = values.view(np.uint32)
-    power = np.maximum(bits & 0x7F800000, 113 << 23)
-    places = (power + (13 << 23)).view(np.float32)
-    places += np.abs(values)
-    half = places.view(np.uint32)
+    power, half = _spare(2, bits.shape)
+    np.clip(np.bitwise_and(bits, 0x7F800000, out=power), 113 << 23, 0x7F800000, out=power)
+    power += 13 << 23
+    places = np.abs(values, out=half.view(np.float32))
+    places += power.view(np.float32)
     half &= 0xFFF  # It holds the leading 1, which counts as one step of the exponent.
     power >>= 13
     half += power
-    half -= 113 << 10
+    half -= (113 + 13) << 10
     np.right_shift(bits, 16, out=power)
     power &= 0x8000
     np.bitwise_or(half, power, out=target, casting="unsafe")
