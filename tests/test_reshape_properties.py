@@ -56,7 +56,7 @@ def test_any_layout_reshapes_to_any_other_and_exports(groups, frozen, source, ta
         assert_same_bits(load_folder(folder / "out" / "optimizer"), moments)
 
 
-@pytest.mark.parametrize("first", range(1, 11))
+@pytest.mark.parametrize("first", [1, 3, 10, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, *range(4, 10)))])
 def test_every_size_from_1_to_130_is_written_and_read(first, tmp_path):
     model = Model(SMALL)
     source = model.save(tmp_path / "source", Settings(3, 2))
