@@ -36,12 +36,15 @@ class Measurement(NamedTuple):
     wall_s: float
     cpu_s: float
     peak_mib: float
+    #: How long the busiest disk had work, whichever process gave it.
+    disk_s: float
 
     def __str__(self) -> str:
-        return f"{self.wall_s:6.2f} s wall {self.cpu_s:6.2f} s CPU {self.peak_mib:6.0f} MiB"
+        return f"{self.wall_s:6.2f} s wall {self.cpu_s:6.2f} s CPU {self.disk_s:6.2f} s disk {self.peak_mib:6.0f} MiB"
 
     def then(self, other: "Measurement") -> "Measurement":
-        return Measurement(self.wall_s + other.wall_s, self.cpu_s + other.cpu_s, max(self.peak_mib, other.peak_mib))
+        peak = max(self.peak_mib, other.peak_mib)
+        return Measurement(self.wall_s + other.wall_s, self.cpu_s + other.cpu_s, peak, self.disk_s + other.disk_s)
 
 
 def measure(command: Command, may_write_files: bool = True) -> Measurement:
@@ -52,7 +55,7 @@ def measure_output(command: Command, may_write_files: bool = True) -> tuple[Meas
     """From the start of the process until its output is on disk, and what it printed."""
     os.sync()
     launch = [sys.executable, "-S", "-c", _LAUNCHER, "yes" if may_write_files else "no", *command]
-    together = 0
+    together, before = 0, _busy_ms()
     with tempfile.TemporaryFile("w+") as printed:
         launcher = psutil.Popen(launch, stdout=printed, stderr=subprocess.STDOUT)
         while launcher.poll() is None:
@@ -64,7 +67,12 @@ def measure_output(command: Command, may_write_files: bool = True) -> tuple[Meas
         sys.exit(f"{' '.join(map(str, command))} failed:\n{output[-3000:]}")
     wall_s, cpu_s, largest = map(float, figures.split())
     peak = max(largest * (1 if sys.platform == "darwin" else 2**10), together)
-    return Measurement(wall_s, cpu_s, peak / 2**20), output
+    disk_ms = max((busy - before.get(disk, busy) for disk, busy in _busy_ms().items()), default=0)
+    return Measurement(wall_s, cpu_s, peak / 2**20, disk_ms / 1000), output
+
+
+def _busy_ms() -> dict[str, int]:
+    return {disk: getattr(counts, "busy_time", 0) for disk, counts in psutil.disk_io_counters(perdisk=True).items()}
 
 
 def _memory_of_several(launcher: psutil.Process) -> int:

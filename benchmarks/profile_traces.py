@@ -78,7 +78,7 @@ def beside_hta(text: bytes, scratch: Path, python: Path, rounds: int) -> None:
         if any(abs(ns / 1000 - us) > 0.01 * us for ns, us in pairs):
             sys.exit("The two disagree on the time of computation.")
     mine, other = median(ours), median(theirs)
-    print(f"{_RANKS} ranks of {len(text) / 1e6:.0f} MB, gzipped. Median of {rounds}; memory is the largest process's.")
+    print(f"{_RANKS} ranks of {len(text) / 1e6:.0f} MB, gzipped. Median of {rounds}.")
     print(f"  shardflow profile     {mine}\n  HolisticTraceAnalysis {other}")
     cpu, wall = other.cpu_s / mine.cpu_s, other.wall_s / mine.wall_s
     print(f"  HTA takes {cpu:.1f} × the CPU time and {wall:.1f} × the wall time.")

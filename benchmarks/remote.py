@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import sys
+from typing import NamedTuple
 
 from benchmarks.buckets import Service, rclone, service
 from benchmarks.delay import delayed
@@ -26,6 +27,15 @@ while job.is_alive():
     time.sleep(0.1)
 print(max(spent - before.get(thread, 0) for thread, spent in busy.items()) / (time.process_time() - start))
 """
+
+
+class _Cost(NamedTuple):
+    #: Bytes read for each byte of the output.
+    read: float
+    requests_per_gb: float
+
+    def __str__(self) -> str:
+        return f"{self.requests_per_gb:.0f} per GB, for {self.read:.3f} × the output"
 
 
 def bucket_export(bench: Bench) -> None:
@@ -78,28 +88,32 @@ def _traffic(bench: Bench, store: Service, source: str) -> None:
     """No run here may write to a local file."""
     print("\nRequests and bytes, counted by the server")
 
-    def ratio(title: str, verb: str, start: str, end: str, *flags: str) -> float:
+    def cost(title: str, verb: str, start: str, end: str, *flags: str) -> _Cost:
         before = store.traffic()
         command = shardflow(verb, start, f"s3://bench/{end}", *flags, *store.options(*BOTH), "--json")
         used, output = measure_output(command, may_write_files=False)
         size, after = json.loads(output[output.index("{\n") :])["size"], store.traffic()
-        read = (after.sent_bytes - before.sent_bytes) / size
-        print(
-            f"  {title:20}{used} {after.requests - before.requests:7.0f} requests, {read:.3f} × the output", flush=True
-        )
-        return read
+        read, requests = (after.sent_bytes - before.sent_bytes) / size, after.requests - before.requests
+        found = _Cost(read, requests / size * 1e9)
+        print(f"  {title:20}{used} {requests:7.0f} requests, {found}", flush=True)
+        return found
 
-    worst = ratio("export", "export", source, "out")
+    export = cost("export", "export", source, "out")
     store.remove("out")
-    worst = max(worst, ratio("DP 4 to 3", "reshape", source, "out", "--dp", "3"))
+    by_dp = cost("DP 4 to 3", "reshape", source, "out", "--dp", "3")
     store.remove("out")
-    worst = max(worst, ratio("DP 4 to 64", "reshape", source, "wide", "--dp", "64"))
-    worst = max(worst, ratio("DP 64 to 48", "reshape", "s3://bench/wide", "out", "--dp", "48"))
+    grown = cost("DP 4 to 64", "reshape", source, "wide", "--dp", "64")
+    shrunk = cost("DP 64 to 48", "reshape", "s3://bench/wide", "out", "--dp", "48")
     require_equal(source, "s3://bench/out", *store.options(*BOTH))
     store.remove("out", "wide")
+    worst = max(job.read for job in (export, by_dp, grown, shrunk))
     bench.target("at most 1.05 times the output's bytes are read", worst <= 1.05, f"{worst:.3f} times at worst")
     split = store.upload(bench.checkpoint("2.0 GB"), "split")
-    ratio("TP 1 to 6", "reshape", split, "out", "--tp", "6", "--dp", "1", "--zero-stage", "1", "--rules", "llama")
+    layout = "--tp", "6", "--dp", "1", "--zero-stage", "1", "--rules", "llama"
+    by_tp = cost("TP 1 to 6", "reshape", split, "out", *layout)
+    require_equal(split, "s3://bench/out", *store.options(*BOTH))
+    cheap = by_tp.read <= 1.05 and by_tp.requests_per_gb <= 2 * by_dp.requests_per_gb
+    bench.target("a column split reads the source once, in at most twice a DP change's requests", cheap, str(by_tp))
 
 
 def migrate(bench: Bench) -> None:

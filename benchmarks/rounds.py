@@ -36,10 +36,15 @@ class Bench:
     def race(
         self, title: str, contenders: Mapping[str, Contender], after_round: Callable[[], None]
     ) -> list[Measurement]:
-        """Each one's median. `after_round` checks the outputs and clears them away."""
+        """Each one's median. `after_round` checks the outputs and clears them away.
+
+        The first goes last in every other round, since a disk is slower just after much was deleted. The others keep
+        their order, and may use each other's output.
+        """
         results: dict[str, list[Measurement]] = {name: [] for name in contenders}
-        for _ in range(self.rounds):
-            for name, contender in contenders.items():
+        first, *others = contenders.items()
+        for turn in range(self.rounds):
+            for name, contender in [*others, first] if turn % 2 else [first, *others]:
                 results[name].append(contender() if callable(contender) else measure(contender))
             after_round()
         medians = [Measurement(*map(statistics.median, zip(*runs, strict=True))) for runs in results.values()]
