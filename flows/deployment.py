@@ -9,13 +9,13 @@ from prefect import Flow, get_client
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
+from shardflow.arguments import address
 from shardflow.errors import ShardflowError, UsageError
 from shardflow.flows.base import flow_named, run_flow, shardflow_flow, short_name, with_credentials
 from shardflow.flows.config.loading import Config, load
 from shardflow.flows.config.roots import path_under
 from shardflow.flows.dask_cluster import dask_runner
 from shardflow.flows.steps import STEPS, Parameters, below
-from shardflow.transfer.job import address
 
 FLOW_NAME = "shardflow"
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from shardflow import defaults
+from shardflow.arguments import address
 from shardflow.errors import DestinationBusyError, ShardflowError, UsageError
 from shardflow.flows.base import shardflow_flow
 from shardflow.flows.steps import CONVERSIONS, Parameters, check_parameters, failure_of, logged, run_step, steps_of
 from shardflow.sweeping.candidates import is_within
 from shardflow.sweeping.report import Outcome, Outcomes
 from shardflow.transfer import stages
-from shardflow.transfer.job import Source, address
+from shardflow.transfer.job import Source
 from shardflow.transfer.progress import stop_requests
 
 #: A verb's own flags. `True` asks for the step with its defaults.

@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect.logging import get_run_logger
 
+from shardflow.arguments import address
 from shardflow.credentials import scrubbed
 from shardflow.errors import DestinationBusyError, ShardflowError, UsageError
 from shardflow.flows.base import flow_named, run_flow
@@ -15,7 +16,7 @@ from shardflow.flows.parameters import checked, fields_of, with_defaults
 from shardflow.sweeping.report import Outcome, Outcomes, Status
 from shardflow.tasks.blocks import as_given
 from shardflow.text import counted
-from shardflow.transfer.job import Source, address
+from shardflow.transfer.job import Source
 from shardflow.transfer.progress import Stopped, raise_if_stopped
 
 Parameters = dict[str, Any]

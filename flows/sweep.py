@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from shardflow.arguments import address, choice
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UsageError
 from shardflow.flows.base import shardflow_flow
 from shardflow.flows.steps import (
@@ -29,7 +30,7 @@ from shardflow.sweeping.results import Wanted
 from shardflow.sweeping.survey import Sighting, is_gone
 from shardflow.tasks.sweep import find_checkpoints, why_not_whole
 from shardflow.text import natural_key
-from shardflow.transfer.job import Source, address, choice
+from shardflow.transfer.job import Source
 from shardflow.transfer.progress import raise_if_stopped
 
 SWEPT = (*CONVERSIONS, "post_training")

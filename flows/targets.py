@@ -4,13 +4,13 @@ import dataclasses
 import posixpath
 from typing import Any
 
+from shardflow.arguments import address
 from shardflow.flows.steps import Parameters, check_parameters, steps_of
 from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
 from shardflow.sweeping.candidates import Candidate
 from shardflow.sweeping.results import Wanted
 from shardflow.tasks.blocks import with_blocks_read
-from shardflow.transfer.job import address
 
 
 @dataclasses.dataclass(frozen=True)

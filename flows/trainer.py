@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from shardflow.arguments import address
 from shardflow.flows.base import shardflow_flow
 from shardflow.tasks.trainer import write_descriptor
 from shardflow.trainer.files import TrainerResult
-from shardflow.transfer.job import address
 
 
 @shardflow_flow

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from shardflow.arguments import StorageOptions
 from shardflow.tasks.base import shardflow_task
 from shardflow.trainer import files
-from shardflow.transfer.job import StorageOptions
 
 
 @shardflow_task()

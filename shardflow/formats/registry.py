@@ -1,10 +1,11 @@
 """The one place that finds, reads and lays out a checkpoint, whatever its format."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardflow.arguments import StorageOptions
 from shardflow.formats.adapters import take_adapters, with_adapters
 from shardflow.formats.adoption import as_deepspeed
 from shardflow.formats.dcp import discovery as dcp
@@ -38,7 +39,6 @@ from shardflow.storage.base import Store
 __all__ = ["AnyCheckpoint", "Found", "discover", "format_of", "lay_out", "read"]
 
 AnyCheckpoint = DeepSpeedCheckpoint | PlainCheckpoint
-StorageOptions = Mapping[str, Any]
 #: The options of `Reading` that only some formats have a use for.
 _FOR_STATE_DICTS = ("source_model_prefix", "source_optimizer_prefix", "tie", "frozen", "buffers")
 _FOR_RANK_FILES = ("working_weights", "per_rank_state", "tp_replicas")

@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from shardflow.arguments import StorageOptions
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.checkpoint.values import Record, as_number, type_name
 from shardflow.errors import CheckpointError, UsageError
@@ -14,7 +15,6 @@ from shardflow.formats.options import Reshape
 from shardflow.formats.settings_files import read_settings
 from shardflow.placement.traffic.estimate import Training
 from shardflow.relaunching.sizes import divisors
-from shardflow.transfer.job import StorageOptions
 
 _ZERO = "zero_optimization"
 #: Sizes of groups of data-parallel ranks, which DeepSpeed requires to divide DP.

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardflow.arguments import positive
 from shardflow.errors import UsageError
 from shardflow.sweeping.candidates import Candidate
 from shardflow.sweeping.report import Status
 from shardflow.text import some
-from shardflow.transfer.job import positive
 
 Duration = float | str
 Verdict = tuple[Status, str]

@@ -1,19 +1,15 @@
 """A request, checked and put in one form before any work starts."""
 
-import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shardflow.arguments import Location, StorageOptions, address, choice, positive
 from shardflow.checkpoint.dtypes import SHORT_NAMES
 from shardflow.errors import UsageError
 from shardflow.formats.options import EXPORT_FORMATS, REPLICA_CHOICES, RESHAPE_FORMATS, Export, Reading, Reshape
-from shardflow.storage.urls import refuse_credentials
 from shardflow.text import parse_size
-
-Location = str | os.PathLike[str]
-StorageOptions = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -195,29 +191,6 @@ def _job(
     url, budget = address(destination, "The destination"), parse_size(memory, "--memory")
     options = dict(destination_options or {})
     return Job(Source.of(**source), target, url, positive(workers, "--workers"), budget, dry_run, overwrite, options)
-
-
-def positive(number: int, option: str) -> int:
-    if type(number) is not int or number < 1:
-        raise UsageError(f"{option} must be a whole number of at least 1, not {number!r}.")
-    return number
-
-
-def choice(value: str, allowed: Collection[str], option: str) -> str:
-    chosen = str(value).strip().lower()
-    if chosen not in allowed:
-        raise UsageError(f"{option} must be one of {', '.join(allowed)}, not {value!r}.")
-    return chosen
-
-
-def address(location: Location, what: str) -> str:
-    """Spaces around an address come from copying it, unless a folder really has that name."""
-    url = os.fspath(location)
-    url = url if os.path.lexists(url) else url.strip()
-    if not url or "\0" in url:
-        raise UsageError(f"{what} must be a path or a URL, not {url!r}.")
-    refuse_credentials(url)
-    return url
 
 
 def _optional_address(location: Location | None, what: str) -> str | None:

@@ -5,9 +5,9 @@ import socket
 import threading
 from dataclasses import dataclass, field
 
+from shardflow.arguments import StorageOptions
 from shardflow.storage.base import STATE_FOLDER
 from shardflow.storage.urls import open_store
-from shardflow.transfer.job import StorageOptions
 from shardflow.transfer.state import RunState
 from shardflow.transfer.worker import Cancelled, Worker
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
+from shardflow.arguments import Location, StorageOptions
 from shardflow.transfer import stages
-from shardflow.transfer.job import Location, StorageOptions, export_job, reshape_job
+from shardflow.transfer.job import export_job, reshape_job
 from shardflow.transfer.result import Result
 from shardflow.verbs.dispatch import dispatch
 

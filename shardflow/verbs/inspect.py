@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from shardflow.arguments import Location, StorageOptions
 from shardflow.transfer import stages
 from shardflow.transfer.inspection import CheckpointInfo, describe, read_bytes
-from shardflow.transfer.job import Location, Source, StorageOptions
+from shardflow.transfer.job import Source
 
 if TYPE_CHECKING:
     import torch

@@ -1,8 +1,9 @@
 """Copying checkpoints between stores."""
 
 from shardflow import defaults
+from shardflow.arguments import Location, StorageOptions
 from shardflow.transfer import stages
-from shardflow.transfer.job import Location, StorageOptions, migrate_job
+from shardflow.transfer.job import migrate_job
 from shardflow.transfer.migration.migration import Migration, Surveyed, copy_all
 from shardflow.verbs.dispatch import dispatch
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
+from shardflow.arguments import Location, StorageOptions
 from shardflow.placement import stages
 from shardflow.placement.request import place_job
 from shardflow.placement.result import PlacementResult
-from shardflow.transfer.job import Location, StorageOptions
 from shardflow.verbs.dispatch import dispatch
 
 

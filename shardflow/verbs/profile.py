@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
+from shardflow.arguments import Location, StorageOptions
 from shardflow.profiling import stages
 from shardflow.profiling.job import profile_job
 from shardflow.profiling.result import ProfileResult
-from shardflow.transfer.job import Location, StorageOptions
 from shardflow.verbs.dispatch import dispatch
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
+from shardflow.arguments import Location, StorageOptions
 from shardflow.relaunching import stages
 from shardflow.relaunching.request import relaunch_job
 from shardflow.relaunching.result import RelaunchResult
-from shardflow.transfer.job import Location, StorageOptions
 from shardflow.verbs.dispatch import dispatch
 
 

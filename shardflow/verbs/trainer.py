@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardflow.arguments import Location, StorageOptions, address
 from shardflow.orchestration import wants_flow
 from shardflow.trainer import Trainer, files
 from shardflow.trainer.files import TrainerResult
-from shardflow.transfer.job import Location, StorageOptions, address
 
 
 def write_trainer(

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
+from shardflow.arguments import Location, StorageOptions
 from shardflow.transfer.checking import validation
-from shardflow.transfer.job import Location, StorageOptions, validate_job
+from shardflow.transfer.job import validate_job
 from shardflow.verbs.dispatch import dispatch
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from shardflow import defaults
+from shardflow.arguments import Location, StorageOptions
 from shardflow.transfer.checking import comparison
 from shardflow.transfer.checking.report import Verification
-from shardflow.transfer.job import Location, StorageOptions, verify_job
+from shardflow.transfer.job import verify_job
 from shardflow.verbs.dispatch import dispatch
 
 
