@@ -14,7 +14,7 @@ from shardflow.arguments import address
 from shardflow.errors import DestinationBusyError, ShardflowError, UsageError
 from shardflow.flows.base import shardflow_flow
 from shardflow.flows.steps import CONVERSIONS, Parameters, check_parameters, failure_of, logged, run_step, steps_of
-from shardflow.sweeping.candidates import is_within
+from shardflow.storage.base import is_within
 from shardflow.sweeping.report import Outcome, Outcomes
 from shardflow.transfer import stages
 from shardflow.transfer.job import Source

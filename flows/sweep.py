@@ -21,9 +21,9 @@ from shardflow.flows.steps import (
     steps_of,
 )
 from shardflow.flows.targets import targets_of
-from shardflow.storage.base import is_inside
+from shardflow.storage.base import is_inside, is_within
 from shardflow.storage.urls import open_store
-from shardflow.sweeping.candidates import Candidate, is_within
+from shardflow.sweeping.candidates import Candidate
 from shardflow.sweeping.policy import Policy, Verdict, format_duration
 from shardflow.sweeping.report import Outcome, Outcomes
 from shardflow.sweeping.results import Wanted

@@ -1,25 +1,12 @@
-"""Small files that are read and written whole, such as a placement or a descriptor, and when to replace them."""
+"""Small files that are written whole, such as a placement or a descriptor, and when to replace them."""
 
 import logging
-import posixpath
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from shardflow.errors import DestinationError, UsageError
+from shardflow.errors import DestinationError
 from shardflow.storage.base import STATE_FOLDER, Store
-from shardflow.storage.urls import open_store
-from shardflow.text import format_size, some
+from shardflow.text import some
 from shardflow.transfer.result import Status
-
-
-def read_file(url: str, options: Mapping[str, Any] | None, max_bytes: int) -> bytes | None:
-    """The whole content at an address, or None if there is no such file."""
-    folder, name = posixpath.split(url)
-    store = open_store(folder or ".", options)
-    file = store.stat(name) if name else None
-    if file and file.size > max_bytes:
-        raise UsageError(f"{url} has {format_size(file.size)}, which is more than can be right here. Check the name.")
-    return store.read(file, 0, file.size) if file else None
 
 
 def check_files(store: Store, files: Mapping[str, bytes], own: Iterable[str], overwrite: bool) -> bool:

@@ -57,3 +57,8 @@ def decode_text(data: bytes) -> str:
 def as_markdown(text: str) -> str:
     """On one line, and with nothing that is markup. A file's name can even hold bytes that are not text."""
     return re.sub(r"[\\`*_\[\]<>|~&#!]", r"\\\g<0>", " ".join(text.encode(errors="replace").decode().split()))
+
+
+def format_path(path: Iterable[object]) -> str:
+    """A place in nested dicts and lists, as in `groups[0].lr`."""
+    return "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path).removeprefix(".")

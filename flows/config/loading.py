@@ -16,10 +16,10 @@ from shardflow.flows.dask_cluster import scheduler_address
 from shardflow.flows.parameters import fields_of, given_in, plain
 from shardflow.flows.steps import STEPS, Parameters, check_parameters, steps_of
 from shardflow.flows.sweep import SWEPT
-from shardflow.formats.settings_errors import key_name
 from shardflow.formats.settings_files import Document, nearest, read_document
 from shardflow.formats.yaml_values import KeyPath
 from shardflow.storage.urls import refuse_credentials
+from shardflow.text import format_path
 
 Problems = dict[KeyPath, str]
 
@@ -125,7 +125,7 @@ def _missing_files(parameters: Parameters, path: KeyPath = ()) -> Iterator[tuple
             is_file = key in _FILES or (key in _PRESETS_OR_FILES and re.search(r"[/.]", value))
             if is_file and not any(os.path.exists(os.path.expanduser(name)) for name in (value, value.strip())):
                 where = "" if os.path.isabs(value) else f" in the working directory, {os.getcwd()}"
-                yield (*path, key), f"{key_name((*path, key))}: there is no {value}{where}."
+                yield (*path, key), f"{format_path((*path, key))}: there is no {value}{where}."
 
 
 def _check_values(flow: str, parameters: Parameters, sweep: Parameters | None) -> Problems:
@@ -168,7 +168,7 @@ def _faults(check: Callable[[Parameters], object], values: Parameters, place: Ca
         if key is None and problems:  # It may only miss a key that was taken away.
             return problems
         text = re.sub(r"--(source|destination)-option\b", r"\1_options", text)
-        text = re.sub(r"(?<![\w'-])--([a-z][a-z-]*)", lambda flag: key_name(place(flag[1].replace("-", "_"))), text)
+        text = re.sub(r"(?<![\w'-])--([a-z][a-z-]*)", lambda flag: format_path(place(flag[1].replace("-", "_"))), text)
         if (choices := re.search(r"one of (.*), not '(.*)'\.$", text)) and (
             hint := nearest(choices[2], choices[1].split(", "))
         ).endswith("?"):

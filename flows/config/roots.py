@@ -7,8 +7,7 @@ from urllib.parse import unquote
 from shardflow.arguments import address
 from shardflow.errors import UsageError
 from shardflow.events import resource_id
-from shardflow.storage.base import is_inside
-from shardflow.sweeping.candidates import is_within
+from shardflow.storage.base import is_inside, is_within
 
 
 def path_under(root: object, asked: str, what: str) -> str:

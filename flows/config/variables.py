@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from shardflow.credentials import MASK, masked
-from shardflow.formats.settings_errors import key_name
 from shardflow.formats.yaml_values import KeyPath
 from shardflow.storage.urls import ENVIRONMENT_PREFIX
+from shardflow.text import format_path
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _BRACED = rf"\$\$(?=\{{)|\$\{{(?P<braced>{_NAME})(?::-(?P<default>[^}}]*))?\}}|(?P<broken>\$\{{)"
@@ -29,12 +29,12 @@ def with_variables(data: Any, problems: dict[KeyPath, str], path: KeyPath = ()) 
 
     def value_of(name: str) -> str:
         if not os.environ.get(name):
-            problems[path] = f"{key_name(path)}: {_unset(name)}"
+            problems[path] = f"{format_path(path)}: {_unset(name)}"
         return os.environ.get(name, "")
 
     def replace(match: re.Match[str]) -> str:
         if match["broken"]:
-            problems[path] = f"{key_name(path)}: write a variable as ${{NAME}} or ${{NAME:-default}}, and $ as $$."
+            problems[path] = f"{format_path(path)}: write a variable as ${{NAME}} or ${{NAME:-default}}, and $ as $$."
         if not (name := match["braced"] or match["bare"]):
             return "$"
         return value_of(name) if match["default"] is None else os.environ.get(name) or match["default"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardflow.checkpoint.values import View, as_number, as_view, same, type_name
 from shardflow.errors import CheckpointError
+from shardflow.text import format_path
 
 KeyPath = tuple[Any, ...]
 
@@ -45,10 +46,6 @@ class Mismatch(CheckpointError):
     def __init__(self, message: str, path: KeyPath = ()) -> None:
         super().__init__(message)
         self.path = path
-
-
-def format_path(path: KeyPath) -> str:
-    return "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path).removeprefix(".")
 
 
 def merge_states(

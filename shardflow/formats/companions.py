@@ -10,7 +10,7 @@ from shardflow.checkpoint.model import Checkpoint, SourceFile
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.side_files import MODEL_FILES, TOKENIZER_FILES
 from shardflow.storage.base import Store
-from shardflow.storage.urls import open_store
+from shardflow.storage.urls import find_file, open_store
 from shardflow.text import MIB, decode_text, format_size, natural_key, some
 
 CONFIG = "config.json"
@@ -39,9 +39,7 @@ def files_beside(checkpoint: Checkpoint) -> dict[str, SourceFile]:
 
 def read_tokenizer(url: str, storage_options: Mapping[str, Any]) -> dict[str, bytes]:
     """A folder's tokenizer files, or one file of the `tokenizers` library, as GPT-NeoX's `vocab_file` is."""
-    folder, name = posixpath.split(url)
-    store = open_store(folder or ".", storage_options)
-    alone = store.stat(name) if name else None
+    store, alone = find_file(url, storage_options)
     if alone:
         entries = {"tokenizer.json": alone}
     else:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardflow.formats.yaml_values import KeyPath
-from shardflow.text import some
+from shardflow.text import format_path, some
 
 _SECRET_KEY = re.compile(r"(?i)secret|password|token|credential|_options$|^key$|_key$")
 _EXPECTED = {
@@ -32,10 +32,6 @@ def nearest(word: str, valid: Iterable[str]) -> str:
     if close:
         return f"Did you mean {names[close[0]]!r}?"
     return f"Valid here: {some(names.values(), 40)}." if names else "Remove it."
-
-
-def key_name(path: KeyPath) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
 
 
 def path_in(data: Any, error: Mapping[str, Any]) -> KeyPath:
@@ -66,7 +62,7 @@ def explain(model: Any, data: Any, errors: Iterable[Mapping[str, Any]]) -> dict[
 
 def _sentence(model: Any, path: KeyPath, errors: list[Mapping[str, Any]]) -> str:
     error = next((error for error in errors if error["type"] in ("value_error", "assertion_error")), errors[0])
-    kind, key, value, details = error["type"], key_name(path) or "the file", error["input"], error.get("ctx", {})
+    kind, key, value, details = error["type"], format_path(path) or "the file", error["input"], error.get("ctx", {})
     if kind == "missing":
         return f"the key {key!r} is missing."
     if kind in ("extra_forbidden", "unexpected_keyword_argument"):

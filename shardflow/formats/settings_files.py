@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import json
-import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,10 +10,10 @@ from typing import Any, TypeVar
 import hjson
 
 from shardflow.errors import UsageError
-from shardflow.formats.settings_errors import explain, key_name, nearest, path_in
+from shardflow.formats.settings_errors import explain, nearest, path_in
 from shardflow.formats.yaml_values import MAX_DEPTH, KeyPath, Mark, YamlError, parse_yaml
-from shardflow.storage.urls import open_store
-from shardflow.text import MIB, decode_text, format_size
+from shardflow.storage.urls import find_file
+from shardflow.text import MIB, decode_text, format_path, format_size
 
 __all__ = ["Document", "nearest", "parse_document", "read_document", "read_settings"]
 
@@ -45,7 +44,7 @@ class Document:
         return f"{self.name}, line {mark.line}" if mark else self.name
 
     def error(self, path: KeyPath, problem: str) -> UsageError:
-        return UsageError(f"{self.where(path)}: {key_name(path)}{': ' if path else ''}{problem}")
+        return UsageError(f"{self.where(path)}: {format_path(path)}{': ' if path else ''}{problem}")
 
     def refuse(self, problems: Mapping[KeyPath, str]) -> None:
         """Report every problem at once, if there is any."""
@@ -73,7 +72,7 @@ class Document:
         numbers = dict(scalars(adapter.dump_python(checked, by_alias=True, warnings=False)))
         truths = (path for path, value in scalars(data) if isinstance(value, bool))
         wrong = (path for path in truths if type(numbers.get(path)) in (int, float))
-        self.refuse({path: f"{key_name(path)} must be a number, not true or false." for path in wrong})
+        self.refuse({path: f"{format_path(path)} must be a number, not true or false." for path in wrong})
         return checked
 
     def _with_numbers_as_text(self, errors: list[Any]) -> Any:
@@ -165,9 +164,7 @@ def _decode(data: bytes) -> str:
 
 
 def _read(url: str, option: str, storage_options: Mapping[str, Any] | None, max_bytes: int) -> bytes:
-    folder, name = posixpath.split(url)
-    store = open_store(folder or ".", storage_options)
-    file = store.stat(name) if name else None
+    store, file = find_file(url, storage_options)
     if file is None:
         raise UsageError(f"{option}: there is no file {url}.")
     if file.size > max_bytes:
@@ -195,3 +192,11 @@ def read_settings(url: str, option: str, storage_options: Mapping[str, Any]) -> 
         return hjson.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, IndexError, RecursionError) as error:
         raise UsageError(f"{option}: {url} is not valid JSON: {error}.") from error
+
+
+def read_file(url: str, options: Mapping[str, Any] | None, max_bytes: int) -> bytes | None:
+    """The whole content at an address, or None if there is no such file."""
+    store, file = find_file(url, options)
+    if file and file.size > max_bytes:
+        raise UsageError(f"{url} has {format_size(file.size)}, which is more than can be right here. Check the name.")
+    return store.read(file, 0, file.size) if file else None

@@ -8,13 +8,12 @@ from shardflow.arguments import StorageOptions
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.checkpoint.values import Record, as_number, type_name
 from shardflow.errors import CheckpointError, UsageError
-from shardflow.formats.deepspeed.batch import GLOBAL, MICRO, STEPS
+from shardflow.formats.deepspeed.batch import GLOBAL, MICRO, STEPS, divisors
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.options import Reshape
 from shardflow.formats.settings_files import read_settings
 from shardflow.placement.traffic.estimate import Training
-from shardflow.relaunching.sizes import divisors
 
 _ZERO = "zero_optimization"
 #: Sizes of groups of data-parallel ranks, which DeepSpeed requires to divide DP.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from shardflow.checkpoint.topology import Topology
 from shardflow.errors import PlacementError, UsageError
+from shardflow.formats.deepspeed.batch import divisors
 from shardflow.formats.options import Reshape
 from shardflow.placement.cluster.model import Cluster
 from shardflow.placement.traffic.estimate import Training
@@ -17,11 +18,6 @@ class Sizes:
     topology: Topology
     ep: int
     warnings: list[str] = field(default_factory=list)
-
-
-def divisors(number: int, most: int) -> list[int]:
-    """Largest first."""
-    return [divisor for divisor in range(min(number, most), 0, -1) if number % divisor == 0]
 
 
 def choose_sizes(old: Training, asked: Reshape, batch: int, cluster: Cluster, ranks: int | None) -> Sizes:

@@ -22,7 +22,6 @@ from shardflow.relaunching.sizes import choose_sizes
 from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
 from shardflow.text import counted, format_size
-from shardflow.threads import in_parallel
 from shardflow.transfer import stages
 from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.preview import preview
@@ -177,7 +176,7 @@ def relaunch(job: RelaunchJob) -> RelaunchResult:
     if job.reshape.dry_run:
         return write_launch_files(prepared, preview(partitioned))
     with Run(partitioned) as run:
-        in_parallel(lambda unit: stages.merge(run.ticket, unit), run.pending, job.reshape.workers, run.cancel)
+        stages.merge_pending(run)
         withdraw(prepared)
         reshaped = stages.write(run)
     return write_launch_files(prepared, reshaped)

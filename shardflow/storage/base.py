@@ -199,3 +199,8 @@ def is_inside(path: str) -> bool:
 def takes_storage_class(path: str) -> bool:
     """What a reader opens first stays in the bucket's usual class, like manifests and a run's state."""
     return not path.endswith(("latest", "latest_universal", ".index.json"))
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether it is the folder, or lies under it."""
+    return not folder or f"{path}/".startswith(f"{folder.rstrip('/')}/")

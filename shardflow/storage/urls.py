@@ -2,12 +2,13 @@
 
 import json
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from shardflow.errors import StorageError, UsageError
-from shardflow.storage.base import Store
+from shardflow.storage.base import Entry, Store
 from shardflow.storage.local import LocalStore
 from shardflow.storage.secrets import Secrets
 
@@ -47,6 +48,13 @@ def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
     if scheme in ("s3", "s3a"):
         return _open_s3(url, rest.strip("/"), resolved)
     return _open_generic(f"{scheme}://{rest}", scheme, resolved)
+
+
+def find_file(url: str, options: Mapping[str, Any] | None) -> tuple[Store, Entry | None]:
+    """The folder that an address lies in, and the file there, if it names one."""
+    folder, name = posixpath.split(url)
+    store = open_store(folder or ".", options)
+    return store, store.stat(name) if name else None
 
 
 def _resolve(key: str, value: Any) -> Any:

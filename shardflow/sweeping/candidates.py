@@ -12,7 +12,7 @@ from shardflow.errors import StorageError
 from shardflow.formats.file_roles import POINTERS
 from shardflow.formats.registry import format_of
 from shardflow.formats.side_files import MODEL_FILES, RANDOM_STATE_PATTERN, is_side_file
-from shardflow.storage.base import Entry, Listing, Store
+from shardflow.storage.base import Entry, Listing, Store, is_within
 from shardflow.text import natural_key
 from shardflow.threads import in_parallel
 
@@ -75,10 +75,6 @@ def _is_tag(listing: Listing) -> bool:
 
 def _is_part(file: Entry) -> bool:
     return bool(is_side_file(file.name) or parse_rank_file(file.name) or file.name.endswith(".metadata"))
-
-
-def is_within(path: str, folder: str) -> bool:
-    return not folder or path == folder or path.startswith(f"{folder.rstrip('/')}/")
 
 
 def find_candidates(

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from shardflow.formats.file_roles import is_checkpoint_file
 from shardflow.formats.side_files import MANIFEST_NAME, MODEL_FILES, RANDOM_STATE_PATTERN
-from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store
-from shardflow.sweeping.candidates import Candidate, is_within
+from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store, is_within
+from shardflow.sweeping.candidates import Candidate
 from shardflow.transfer.manifest import Manifest, read_manifest
 
 #: `outdated` is this checkpoint's own result, which may be replaced: side files have come since, or it lost files.

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from shardflow.errors import DestinationError
 from shardflow.formats.outline import Outline
-from shardflow.storage.base import Entry, Store, is_inside
+from shardflow.storage.base import Entry, Store, is_inside, is_within
 from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
 from shardflow.transfer.manifest import Manifest, ManifestFile, manifest_path, read_manifest
@@ -20,10 +20,6 @@ def list_around(store: Store, paths: Iterable[str]) -> dict[str, Entry]:
     """The files in the folders that hold these paths. A destination's other folders may be vast."""
     folders = {posixpath.dirname(path) for path in paths}
     return {file.path: file for listing in in_parallel(store.list_folder, folders) for file in listing.files.values()}
-
-
-def _within(inner: str, outer: str) -> bool:
-    return (inner.rstrip("/") + "/").startswith(outer.rstrip("/") + "/")
 
 
 def _same_kind(one: Store, other: Store) -> bool:
@@ -39,7 +35,7 @@ def refuse_overlap(destination: Store, outline: Outline, given: Store, root: Sto
     source_files = {root.real_path(file.path) for file in outline.layout.sources.files}
     overlaps = (
         destination.real_path() == root.real_path()
-        or any(_within(folder, inside) for folder in folders for inside in (given.real_path(), root.real_path(tag)))
+        or any(is_within(folder, inside) for folder in folders for inside in (given.real_path(), root.real_path(tag)))
         or any(posixpath.dirname(path) in folders for path in source_files)
         or not source_files.isdisjoint(map(destination.real_path, _older_result(destination, outline)))
     )

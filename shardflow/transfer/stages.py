@@ -85,5 +85,9 @@ def convert(job: Job) -> Result:
 
 def carry_out(partitioned: Partitioned) -> Result:
     with Run(partitioned) as run:
-        in_parallel(lambda unit: merge(run.ticket, unit), run.pending, partitioned.job.workers, run.cancel)
+        merge_pending(run)
         return write(run)
+
+
+def merge_pending(run: Run) -> None:
+    in_parallel(lambda unit: merge(run.ticket, unit), run.pending, run.ticket.workers, run.cancel)

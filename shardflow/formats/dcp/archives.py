@@ -14,7 +14,7 @@ from shardflow.checkpoint.model import Checksum, SourceFile
 from shardflow.checkpoint.values import View, as_view
 from shardflow.errors import CheckpointError, UnsupportedError
 from shardflow.formats.dcp.metadata import Range, Shape
-from shardflow.formats.torch_archive.directory import LOCAL_SIGNATURE, HeaderReader
+from shardflow.formats.torch_archive.directory import CENTRAL_CRC_OFFSET, LOCAL_SIGNATURE, HeaderReader
 from shardflow.formats.torch_archive.reader import read_archive
 from shardflow.storage.base import Entry, Store
 from shardflow.text import KIB
@@ -22,7 +22,7 @@ from shardflow.text import KIB
 _EDGE_BYTES = KIB
 _LARGEST_GAP_BYTES = 64 * KIB
 _CENTRAL_SIGNATURE, _END_SIGNATURE = b"PK\x01\x02", b"PK\x05\x06"
-_CENTRAL_HEADER_BYTES, _CENTRAL_CRC_OFFSET, _END_BYTES = 46, 16, 22
+_CENTRAL_HEADER_BYTES, _END_BYTES = 46, 22
 
 
 class Wanted(NamedTuple):
@@ -121,7 +121,7 @@ class ArchiveOpener:
         entry = reader.at(model.entry_offset, len(model.entry))
         if _without_crc(entry) != model.entry or reader.at(length - _END_BYTES, _END_BYTES) != model.end:
             return None
-        crc = struct.unpack_from("<I", entry, _CENTRAL_CRC_OFFSET)[0] or None
+        crc = struct.unpack_from("<I", entry, CENTRAL_CRC_OFFSET)[0] or None
         storage = dataclasses.replace(model.view.storage, file=index, offset=base + len(model.head), crc=crc, data=None)
         source.checksums.append(Checksum(storage.offset, storage.nbytes, crc, wanted.key))
         return Opened(model.view._replace(storage=storage), None)
@@ -149,7 +149,7 @@ class ArchiveOpener:
             name = tail.rfind(f"/{own.checksums[0].name}".encode())
             start = tail.rfind(_CENTRAL_SIGNATURE, 0, max(name - _CENTRAL_HEADER_BYTES + 4, 0))
             entry = tail[start : name + 1 + len(own.checksums[0].name)]
-            if start >= 0 and struct.unpack_from("<I", entry, _CENTRAL_CRC_OFFSET)[0] == (view.storage.crc or 0):
+            if start >= 0 and struct.unpack_from("<I", entry, CENTRAL_CRC_OFFSET)[0] == (view.storage.crc or 0):
                 head = reader.at(0, view.storage.offset - base)
                 model = _Model(view, head, end, length - len(tail) + start, _without_crc(entry))
                 self._models[length, wanted.dtype, wanted.sizes] = model
@@ -157,4 +157,4 @@ class ArchiveOpener:
 
 
 def _without_crc(entry: bytes) -> bytes:
-    return entry[:_CENTRAL_CRC_OFFSET] + bytes(4) + entry[_CENTRAL_CRC_OFFSET + 4 :]
+    return entry[:CENTRAL_CRC_OFFSET] + bytes(4) + entry[CENTRAL_CRC_OFFSET + 4 :]

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from shardflow.checkpoint.layout import LayoutBuilder
-from shardflow.checkpoint.merging import KeyPath, format_path, per_rank_paths
+from shardflow.checkpoint.merging import KeyPath, per_rank_paths
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
 from shardflow.checkpoint.tiling import narrow
 from shardflow.checkpoint.values import as_view
@@ -27,7 +27,7 @@ from shardflow.formats.training_state import (
     step_as_tensor,
     trainer_state,
 )
-from shardflow.text import MIB, counted, some
+from shardflow.text import MIB, counted, format_path, some
 
 #: Every rank of the resuming job unpickles all chunks' metadata, so beyond this neighbouring ranks share a chunk.
 _MAX_CHUNKS = 100_000

@@ -61,7 +61,7 @@ def advise(size: int | None, source: Config | None, old_ranks: int, ranks: int, 
     old_steps = (source.count(STEPS) if source else None) or 1
     old_micro = (source.count(MICRO) if source else None) or max(size // (old_ranks * old_steps), 1)
     # A larger micro-batch than before might not fit in memory.
-    micro = max(divisor for divisor in _divisors(size // ranks) if divisor <= old_micro)
+    micro = divisors(size // ranks, old_micro)[0]
     steps = size // (ranks * micro)
     advice.notes.append(
         f"To keep the global batch of {size:,} on {ranks:,} ranks, set {MICRO} to {micro} and {STEPS} to {steps}"
@@ -71,19 +71,17 @@ def advise(size: int | None, source: Config | None, old_ranks: int, ranks: int, 
     return advice
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int, most: int) -> list[int]:
+    """Largest first."""
     low = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
-    return sorted({*low, *(number // divisor for divisor in low)})
+    every = {*low, *(number // divisor for divisor in low)}
+    return sorted((divisor for divisor in every if divisor <= most), reverse=True)
 
 
 def _cannot_keep(size: int, ranks: int) -> str:
     shares = [share for share in (size // ranks, size // ranks + 1) if share]
     sizes = " and ".join(f"{share * ranks:,} ({share:,} per rank)" for share in shares)
-    divisors = _divisors(size)
-    counts = [
-        *[count for count in divisors if count < ranks][-1:],
-        *[count for count in divisors if count > ranks][:1],
-    ]
+    counts = [*divisors(size, ranks)[:1], *[count for count in divisors(size, size) if count > ranks][-1:]]
     return (
         f"No setting keeps the global batch of {size:,} on {ranks:,} GPUs. Nearest batch sizes: {sizes}. "
         f"Nearest GPU counts that keep it: {' and '.join(f'{count:,}' for count in counts)}. "

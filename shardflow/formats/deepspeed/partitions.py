@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.merging import KeyPath, Partitioned, Rule, format_path, per_rank_paths
+from shardflow.checkpoint.merging import KeyPath, Partitioned, Rule, per_rank_paths
 from shardflow.checkpoint.model import ParameterGroup, Role, Tensor
 from shardflow.checkpoint.pieces import Striped
 from shardflow.checkpoint.values import View, as_view
@@ -15,7 +15,7 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.geometry import FlatGroup, ceil_div, undo_round_robin
 from shardflow.formats.deepspeed.rank_state import DAMAGED, merge_strictly
 from shardflow.formats.torch_archive.reader import Archive
-from shardflow.text import some
+from shardflow.text import format_path, some
 
 Shapes = dict[str, tuple[int, ...]]
 MUON_STATE = "momentum_buffer"

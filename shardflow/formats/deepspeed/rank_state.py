@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardflow.checkpoint.experts import NO_EXPERTS, Experts
-from shardflow.checkpoint.merging import KeyPath, Mismatch, Rule, format_path, merge_states
+from shardflow.checkpoint.merging import KeyPath, Mismatch, Rule, merge_states
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
 from shardflow.formats.torch_archive.reader import Archive
-from shardflow.text import counted, some
+from shardflow.text import counted, format_path, some
 
 _RUN_KEYS = ("global_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_version")
 _SHARED_KEYS = frozenset(

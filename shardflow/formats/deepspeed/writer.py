@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from shardflow.checkpoint.layout import LayoutBuilder
-from shardflow.checkpoint.merging import format_path, per_rank_paths
+from shardflow.checkpoint.merging import per_rank_paths
 from shardflow.checkpoint.rank_files import model_file_name, optimizer_file_name
 from shardflow.checkpoint.topology import Topology
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
@@ -20,7 +20,7 @@ from shardflow.formats.outline import Outline
 from shardflow.formats.side_files import RANDOM_STATE_PATTERN, deal_random_states
 from shardflow.formats.torch_archive.writer import add_archive, pickle_archive
 from shardflow.storage.base import Store
-from shardflow.text import some
+from shardflow.text import format_path, some
 
 
 def lay_out_reshape(source: DeepSpeedCheckpoint, options: ReshapeOptions, store: Store) -> Outline:

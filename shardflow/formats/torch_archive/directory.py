@@ -18,6 +18,7 @@ from shardflow.text import KIB, MIB, format_size
 ALIGNMENT = 64
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_SIGNATURE = b"PK\x03\x04"
+CENTRAL_CRC_OFFSET = 16
 HAS_DESCRIPTOR = 0x08
 _BLOCK_BYTES = 64 * KIB
 _SAVE_AGAIN = "load it and save it again with torch.save(torch.load(OLD, weights_only=True), NEW)"

@@ -14,7 +14,13 @@ from shardflow.checkpoint.layout import CrcSlot, LayoutBuilder, Region
 from shardflow.checkpoint.model import Tensor
 from shardflow.checkpoint.pieces import row_major_strides
 from shardflow.checkpoint.values import REBUILD_TYPED, REBUILD_UNTYPED, Global, Record, Storage
-from shardflow.formats.torch_archive.directory import ALIGNMENT, HAS_DESCRIPTOR, LOCAL_HEADER, LOCAL_SIGNATURE
+from shardflow.formats.torch_archive.directory import (
+    ALIGNMENT,
+    CENTRAL_CRC_OFFSET,
+    HAS_DESCRIPTOR,
+    LOCAL_HEADER,
+    LOCAL_SIGNATURE,
+)
 from shardflow.formats.torch_archive.pickling import pickle_value
 
 _LIMIT = 0xFFFFFFFF
@@ -22,7 +28,6 @@ _ZIP64_VERSION = 45
 _UTF8_NAMES = 0x800
 _FIRST_DATE = 0x21  # 1980-01-01, so that equal content gives equal bytes.
 _CENTRAL_HEADER = struct.Struct("<4s6H3I5H2I")
-_CENTRAL_CRC_OFFSET = 16
 
 
 @dataclass(eq=False)
@@ -85,7 +90,7 @@ def add_archive(builder: LayoutBuilder, path: str, pickled: Pickled, entry_point
         crc = zlib_ng.crc32(content) if isinstance(content, bytes) else 0
         builder.append(file, _local_header(name, size, offset), content)
         if isinstance(content, Region) and size:
-            slots.append(CrcSlot(len(directory) + _CENTRAL_CRC_OFFSET, file.size - size, file.size))
+            slots.append(CrcSlot(len(directory) + CENTRAL_CRC_OFFSET, file.size - size, file.size))
         sizes = "QQ" if _zip64_extra(size, offset) else "II"
         builder.append(file, struct.pack(f"<4sI{sizes}", b"PK\x07\x08", crc, size, size))
         directory += _central_header(name, size, offset, crc)

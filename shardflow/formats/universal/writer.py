@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from shardflow.checkpoint.layout import LayoutBuilder
-from shardflow.checkpoint.merging import format_path, per_rank_paths, state_of_rank
+from shardflow.checkpoint.merging import per_rank_paths, state_of_rank
 from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.rank_files import model_file_name
 from shardflow.checkpoint.values import SIZE, Record
@@ -27,7 +27,7 @@ from shardflow.formats.universal import cutting, loader, origin
 from shardflow.formats.universal.checkpoint import UniversalCheckpoint
 from shardflow.formats.universal.discovery import LATEST, OPTIMIZER_STATE, ZERO
 from shardflow.formats.universal.state_dict import filled, joined_module
-from shardflow.text import counted, some
+from shardflow.text import counted, format_path, some
 
 
 def lay_out_universal(source: DeepSpeedCheckpoint, target: Reshape, job: Config | None) -> Outline:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from shardflow.formats.settings_files import Document
+from shardflow.formats.settings_files import Document, read_file
 from shardflow.formats.yaml_values import KeyPath
-from shardflow.outputs import read_file
 from shardflow.placement.cluster.model import DEFAULT_PORT, Cluster, Device, Host
 from shardflow.placement.cluster.nvidia_smi import DEFAULT_LINKS, parse_topology
 from shardflow.placement.cluster.values import HostName, LocalIds, Port, Rate, expand_hosts
