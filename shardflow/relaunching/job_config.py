@@ -11,6 +11,7 @@ from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.deepspeed.batch import GLOBAL, MICRO, STEPS, divisors
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
+from shardflow.formats.deepspeed.target import choose_stage, completed
 from shardflow.formats.options import Reshape
 from shardflow.formats.settings_files import read_settings
 from shardflow.placement.traffic.estimate import Training
@@ -22,23 +23,16 @@ _GROUP_SIZES = ("zero_hpz_partition_size", "mics_shard_size")
 _NEVER = 10**15
 
 
-def starting_config(checkpoint: Checkpoint, asked: Reshape, options: StorageOptions) -> Config:
-    """`--ds-config`, or else the one that the checkpoint saved."""
+def starting_config(checkpoint: Checkpoint, stage: int, asked: Reshape, options: StorageOptions) -> Config:
+    """`--ds-config`, or else the one that the checkpoint saved. `stage` is the run's."""
     saved = checkpoint.config if isinstance(checkpoint, DeepSpeedCheckpoint) else None
     if not asked.ds_config:
         if saved is None:
             raise UsageError(f"{checkpoint.url} holds no DeepSpeed config. Give the job's with --ds-config.")
         return saved
     given = Config.from_user(read_settings(asked.ds_config, "--ds-config", options), asked.ds_config)
-    if (given.stage or 0) > 3:
-        raise UsageError(f"--ds-config asks for ZeRO stage {given.stage}, but a reshape writes stage 1, 2 or 3.")
-    if given.stage is not None and asked.zero_stage not in (None, given.stage):
-        raise UsageError(f"--zero-stage is {asked.zero_stage}, but --ds-config says stage {given.stage}.")
-    if given.get(_ZERO) is not None:
-        return given
-    if saved is None:
-        raise UsageError(f"{given.origin} has no {_ZERO}, and the checkpoint saved none. Give a whole config.")
-    return given.updated({key: saved.get(key) for key in (_ZERO, "data_types") if given.get(key) is None})
+    choose_stage(stage, asked.zero_stage, given)
+    return completed(given, saved)
 
 
 def micro_batch(config: Config, old: Training, share: int) -> int:

@@ -50,7 +50,7 @@ class Prepared:
 def prepare(job: RelaunchJob, cluster: Cluster, validated: stages.Validated) -> Prepared:
     """Choose the topology, write its config in memory, and place its ranks."""
     asked, old = job.asked, estimate.training_of(validated)
-    config = job_config.starting_config(validated.checkpoint, asked, job.placing.options)
+    config = job_config.starting_config(validated.checkpoint, old.zero_stage, asked, job.placing.options)
     batch, warnings = _global_batch(job, old, config)
     traffic = placing.given_traffic(job.placing)
     sizes = choose_sizes(old, asked, batch, cluster, traffic.ranks if traffic else None)

@@ -51,9 +51,9 @@ class Target:
 
 
 def choose_target(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> Target:
-    job = _completed(options.ds_config, source) if options.ds_config else None
+    job = completed(options.ds_config, source.config) if options.ds_config else None
     settings = job or source.config or Config({}, "")
-    stage = _stage(source, options)
+    stage = choose_stage(source.stage, options.zero_stage, options.ds_config)
     if job and job.precision not in (None, source.precision):
         raise CheckpointError(
             f"--ds-config trains in {job.precision}, but the checkpoint was trained in {source.precision}.\n"
@@ -83,22 +83,21 @@ def choose_target(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> Targe
     return target
 
 
-def _completed(job: Config, source: DeepSpeedCheckpoint) -> Config:
+def completed(job: Config, saved: Config | None) -> Config:
     """A config that says nothing about ZeRO leaves the layout as it is."""
     if job.get("zero_optimization") is not None:
         return job
-    if source.config is None:
+    if saved is None:
         raise UsageError(f"{job.origin} has no zero_optimization, and the checkpoint saved none. Give a whole config.")
-    absent = (key for key in ("zero_optimization", "data_types") if key not in job.values)
-    return job.updated({key: source.config.get(key) for key in absent})
+    return job.updated({key: saved.get(key) for key in ("zero_optimization", "data_types") if job.get(key) is None})
 
 
-def _stage(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> int:
-    declared = options.ds_config.stage if options.ds_config else None
-    if declared is not None and options.zero_stage not in (None, declared):
-        raise UsageError(f"--zero-stage is {options.zero_stage}, but --ds-config says stage {declared}.")
-    stage = options.zero_stage or (source.stage if declared is None else declared)
-    if stage not in (1, 2, 3, source.stage):
+def choose_stage(saved: int, asked: int | None, job: Config | None) -> int:
+    declared = job.stage if job else None
+    if declared is not None and asked not in (None, declared):
+        raise UsageError(f"--zero-stage is {asked}, but --ds-config says stage {declared}.")
+    stage = asked or (saved if declared is None else declared)
+    if stage not in (1, 2, 3, saved):
         raise UsageError(f"--ds-config asks for ZeRO stage {stage}, but a reshape writes stage 1, 2 or 3.")
     return stage
 
