@@ -3,27 +3,23 @@
 The adapter file beside a checkpoint is never copied: under ZeRO-3 its tensors can be empty, and it may be older.
 """
 
-import json
 import posixpath
 import re
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec.structs import replace
-
-from shardflow.checkpoint.dtypes import CASTABLE, DTYPES
+from shardflow.checkpoint.dtypes import CASTABLE
 from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.model import Checkpoint, Role, SourceFile, Tensor
-from shardflow.checkpoint.pieces import Whole
-from shardflow.errors import UsageError
+from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.outline import Outline
+from shardflow.formats.plain.headers import read_safetensors
 from shardflow.formats.safetensors import Item, add_safetensors
 from shardflow.formats.selection import all_names
 from shardflow.formats.settings_files import parse_document
 from shardflow.storage.base import Store, is_inside
-from shardflow.text import MIB, counted, some
+from shardflow.text import counted, some
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_FILES = r"adapter_model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -141,26 +137,20 @@ def _problem(adapter: Adapter | None, settings: Mapping[str, Any], tensors: Mapp
 def _saved_embeddings(checkpoint: Checkpoint, root: Store, folder: str) -> dict[str, Tensor]:
     """PEFT saves a resized embedding with the adapter. If it was frozen, the Trainer stores it nowhere else."""
     entry = root.stat(posixpath.join(folder, WEIGHTS))
-    if entry is None or entry.size < 8:
+    if entry is None:
         return {}
-    (length,) = struct.unpack("<Q", root.read(entry, 0, 8))
-    if length > min(entry.size - 8, 64 * MIB):
-        return {}
-    dtypes = {DTYPES[name].safetensors: name for name in CASTABLE}
-    found = {}
     try:
-        for key, item in json.loads(root.read(entry, 8, length)).items():
-            if _EMBEDDING.fullmatch(key):
-                start, stop = item["data_offsets"]
-                tensor = Tensor(key, Role.FROZEN, dtypes[item["dtype"]], tuple(item["shape"]), Whole(0, 0))
-                if len(tensor.shape) == 2 and 0 <= start < stop == start + tensor.nbytes <= entry.size - 8 - length:
-                    found[key] = tensor, 8 + length + start
-    except (ValueError, LookupError, TypeError, AttributeError):
+        saved, _ = read_safetensors(root, entry, len(checkpoint.sources.files))
+    except CheckpointError:
         return {}  # A damaged file is no reason to refuse the checkpoint beside it.
-    if not found:
-        return {}
-    file = checkpoint.sources.add_file(SourceFile(entry.path, entry.size, entry.version))
-    return {key: replace(tensor, pieces=Whole(file, offset)) for key, (tensor, offset) in found.items()}
+    found = {
+        key: stored.named(key, Role.FROZEN)
+        for key, stored in saved.items()
+        if _EMBEDDING.fullmatch(key) and stored.dtype in CASTABLE and len(stored.shape) == 2 and all(stored.shape)
+    }
+    if found:
+        checkpoint.sources.add_file(SourceFile(entry.path, entry.size, entry.version))
+    return found
 
 
 def add_adapters(outline: Outline, builder: LayoutBuilder, adapters: list[Adapter], dtype: str | None) -> None:
