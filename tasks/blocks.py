@@ -9,7 +9,7 @@ from prefect.exceptions import ObjectNotFound
 
 from shardflow.credentials import BLOCK_PREFIX, remember
 from shardflow.errors import UsageError
-from shardflow.formats.settings_files import nearest
+from shardflow.formats.settings_errors import nearest
 
 #: The fields of the integrations' credential blocks, and what fsspec calls them.
 _OPTION_NAMES = {

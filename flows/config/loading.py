@@ -16,7 +16,8 @@ from shardflow.flows.dask_cluster import scheduler_address
 from shardflow.flows.parameters import fields_of, given_in, plain
 from shardflow.flows.steps import STEPS, Parameters, check_parameters, steps_of
 from shardflow.flows.sweep import SWEPT
-from shardflow.formats.settings_files import Document, nearest, read_document
+from shardflow.formats.settings_errors import nearest
+from shardflow.formats.settings_files import Document, read_document
 from shardflow.formats.yaml_values import KeyPath
 from shardflow.storage.urls import refuse_credentials
 from shardflow.text import format_path

@@ -15,11 +15,12 @@ from shardflow.formats.deepspeed import discovery as deepspeed
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.group_settings import GivenGroups
-from shardflow.formats.deepspeed.reader import ReadOptions, read_checkpoint
+from shardflow.formats.deepspeed.mp_rank import ReadOptions
+from shardflow.formats.deepspeed.reader import read_checkpoint
 from shardflow.formats.deepspeed.rules import GivenRules, attach_rules
 from shardflow.formats.deepspeed.target import ReshapeOptions
 from shardflow.formats.deepspeed.writer import lay_out_reshape
-from shardflow.formats.detection import Place, format_of, locate
+from shardflow.formats.detection import Place, locate
 from shardflow.formats.findings import expecting
 from shardflow.formats.options import Export, Reading, Reshape
 from shardflow.formats.outline import Outline
@@ -35,8 +36,6 @@ from shardflow.formats.universal.checkpoint import UniversalCheckpoint
 from shardflow.formats.universal.writer import lay_out_universal
 from shardflow.formats.weights import lay_out_export
 from shardflow.storage.base import Store
-
-__all__ = ["AnyCheckpoint", "Found", "discover", "format_of", "lay_out", "read"]
 
 AnyCheckpoint = DeepSpeedCheckpoint | PlainCheckpoint
 #: The options of `Reading` that only some formats have a use for.

@@ -10,12 +10,10 @@ from typing import Any, TypeVar
 import hjson
 
 from shardflow.errors import UsageError
-from shardflow.formats.settings_errors import explain, nearest, path_in
+from shardflow.formats.settings_errors import explain, path_in
 from shardflow.formats.yaml_values import MAX_DEPTH, KeyPath, Mark, YamlError, parse_yaml
 from shardflow.storage.urls import find_file
 from shardflow.text import MIB, decode_text, format_path, format_size
-
-__all__ = ["Document", "nearest", "parse_document", "read_document", "read_settings"]
 
 Model = TypeVar("Model")
 

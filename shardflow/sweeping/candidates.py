@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from shardflow.checkpoint.rank_files import parse_rank_file
 from shardflow.errors import StorageError
+from shardflow.formats.detection import format_of
 from shardflow.formats.file_roles import POINTERS
-from shardflow.formats.registry import format_of
 from shardflow.formats.side_files import MODEL_FILES, RANDOM_STATE_PATTERN, is_side_file
 from shardflow.storage.base import Entry, Listing, Store, is_within
 from shardflow.text import natural_key

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardflow.errors import UsageError
-from shardflow.formats.settings_files import Document, nearest, parse_document, read_file
+from shardflow.formats.settings_errors import nearest
+from shardflow.formats.settings_files import Document, parse_document, read_file
 from shardflow.outputs import write_files
 from shardflow.storage.urls import open_store
 from shardflow.text import MIB, decode_text

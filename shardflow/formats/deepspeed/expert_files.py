@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardflow.checkpoint.experts import Experts, parse_expert
-from shardflow.checkpoint.model import ParameterGroup, Role
+from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.rank_files import (
     RankFile,
     expert_file_name,
@@ -18,7 +18,7 @@ from shardflow.checkpoint.rank_files import (
     parse_rank_file,
 )
 from shardflow.checkpoint.topology import Topology
-from shardflow.checkpoint.values import as_shape, same
+from shardflow.checkpoint.values import as_shape
 from shardflow.errors import CheckpointError, UnsupportedError
 from shardflow.formats.deepspeed import rank_state
 from shardflow.formats.deepspeed.architecture import saved_args
@@ -213,33 +213,6 @@ def _expert_partitions(
                 count: int = archives[0].value["optimizer_state_dict"]["partition_count"][index]
                 return count * experts.size_of(group)
     return None
-
-
-def join_chunks(rank: DeepSpeedCheckpoint, experts: Experts) -> None:
-    """Undo the cutting of large expert groups, which depends on EP, and give the groups global names."""
-
-    def size(names: Sequence[str]) -> int:
-        return sum(math.prod(shapes[name]) for name in names)
-
-    shapes = {tensor.name: tensor.shape for tensor in rank.with_role(Role.MASTER, Role.WEIGHT)}
-    place = {tensor.name: index for index, tensor in enumerate(rank.with_role(Role.WEIGHT))}
-    groups: list[ParameterGroup] = []
-    chunk: list[str] = []
-    for group in rank.groups:
-        continues = (
-            parse_expert(group.names[0])
-            and chunk
-            and parse_expert(chunk[-1])
-            and same(group.settings, groups[-1].settings)
-            and size([*chunk, group.names[0]]) > experts.max_group
-            and place[chunk[-1]] < place[group.names[0]]
-        )
-        chunk = list(group.names)
-        if continues:
-            groups[-1].names += chunk
-        else:
-            groups.append(group)
-    rank.groups = [ParameterGroup(experts.of_all_ranks(group.names), group.settings) for group in groups]
 
 
 def check_placement(rank: DeepSpeedCheckpoint, experts: Experts, store: Store) -> None:

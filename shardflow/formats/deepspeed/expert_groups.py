@@ -1,13 +1,15 @@
-"""Shares experts out for another EP, and makes their parameter groups as DeepSpeed's helper does."""
+"""Shares experts out for another EP, and cuts and joins their parameter groups as DeepSpeed's helper does."""
 
 import dataclasses
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from shardflow.checkpoint.experts import Experts, parse_expert
-from shardflow.checkpoint.model import ParameterGroup
+from shardflow.checkpoint.model import ParameterGroup, Role
 from shardflow.checkpoint.topology import Topology
+from shardflow.checkpoint.values import same
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.target import ReshapeOptions, Target
@@ -89,3 +91,30 @@ def local_groups(groups: list[ParameterGroup], experts: Experts, numels: Mapping
             chunk.names.append(name)
             size += numels[name]
     return result
+
+
+def join_chunks(rank: DeepSpeedCheckpoint, experts: Experts) -> None:
+    """Undo the cutting of large expert groups, which depends on EP, and give the groups global names."""
+
+    def size(names: Sequence[str]) -> int:
+        return sum(math.prod(shapes[name]) for name in names)
+
+    shapes = {tensor.name: tensor.shape for tensor in rank.with_role(Role.MASTER, Role.WEIGHT)}
+    place = {tensor.name: index for index, tensor in enumerate(rank.with_role(Role.WEIGHT))}
+    groups: list[ParameterGroup] = []
+    chunk: list[str] = []
+    for group in rank.groups:
+        continues = (
+            parse_expert(group.names[0])
+            and chunk
+            and parse_expert(chunk[-1])
+            and same(group.settings, groups[-1].settings)
+            and size([*chunk, group.names[0]]) > experts.max_group
+            and place[chunk[-1]] < place[group.names[0]]
+        )
+        chunk = list(group.names)
+        if continues:
+            groups[-1].names += chunk
+        else:
+            groups.append(group)
+    rank.groups = [ParameterGroup(experts.of_all_ranks(group.names), group.settings) for group in groups]

@@ -15,7 +15,7 @@ from shardflow.formats.deepspeed import rank_state
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 from shardflow.formats.deepspeed.discovery import unsupported
-from shardflow.formats.deepspeed.expert_files import join_chunks
+from shardflow.formats.deepspeed.expert_groups import join_chunks
 from shardflow.formats.deepspeed.group_settings import GivenGroups, apply_given
 from shardflow.formats.deepspeed.module import module_views, parameter_views, read_module, read_shapes
 from shardflow.formats.deepspeed.partitions import Holder, Shapes, read_partitions

@@ -26,8 +26,6 @@ from shardflow.formats.findings import expecting
 from shardflow.formats.torch_archive.reader import Archive, open_archives
 from shardflow.storage.base import Store
 
-__all__ = ["ReadOptions", "read_checkpoint"]
-
 
 def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> DeepSpeedCheckpoint:
     with expecting(root.url(found.tag), "DeepSpeed 0.9.5 to 0.20.3 writes a checkpoint"):

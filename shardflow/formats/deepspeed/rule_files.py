@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from shardflow.errors import UsageError
-from shardflow.formats.settings_files import Document, nearest, parse_document, read_document
+from shardflow.formats.settings_errors import nearest
+from shardflow.formats.settings_files import Document, parse_document, read_document
 
 _PRESETS = resources.files("shardflow") / "configs" / "rules"
 

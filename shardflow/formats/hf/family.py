@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from shardflow.errors import UsageError
 from shardflow.formats.hf.expressions import compiled
-from shardflow.formats.settings_files import Document, nearest, parse_document, read_document
+from shardflow.formats.settings_errors import nearest
+from shardflow.formats.settings_files import Document, parse_document, read_document
 
 _PRESETS = resources.files("shardflow") / "configs" / "hf"
 

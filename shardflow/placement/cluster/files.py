@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardflow.errors import PlacementError, UsageError
-from shardflow.formats.settings_files import nearest
+from shardflow.formats.settings_errors import nearest
 from shardflow.placement.cluster.model import Cluster
 from shardflow.placement.cluster.paddle_json import read_paddle_cluster
 from shardflow.placement.cluster.short_yaml import read_short_cluster

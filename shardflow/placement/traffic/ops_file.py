@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from shardflow.formats.settings_files import Document, nearest
+from shardflow.formats.settings_errors import nearest
+from shardflow.formats.settings_files import Document
 from shardflow.formats.yaml_values import KeyPath
 from shardflow.placement.inputs import MAX_DEVICES, reading
 from shardflow.placement.traffic.ops import (
