@@ -24,7 +24,7 @@ from shardflow.text import format_path
 
 Problems = dict[KeyPath, str]
 
-_OWN_KEYS = ("flow", "name", "sweep", "schedule", "trigger", "dask_scheduler", "$schema")
+_OWN_KEYS = ("format_version", "flow", "name", "sweep", "schedule", "trigger", "dask_scheduler", "$schema")
 _SECTION_OF = dict.fromkeys(SWEEP_KEYS, "sweep") | dict.fromkeys(Schedule.model_fields, "schedule")
 _SECTION_OF |= dict.fromkeys(Trigger.model_fields, "trigger")
 _FILES = ("param_groups", "ds_config", "model_config", "tokenizer", "cluster", "ops")

@@ -1,7 +1,7 @@
 """The keys of each flow's config, taken from the flows' own signatures."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -40,6 +40,7 @@ def model_for(flow: str) -> type[pydantic.BaseModel]:
     if flow in SWEPT:
         fields["sweep"] = (_sweep() | None, None)
     fields |= {
+        "format_version": (Literal[1], 1),
         "name": (str | None, None),
         "schedule": (Schedule | None, None),
         "trigger": (Trigger | None, None),

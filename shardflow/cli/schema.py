@@ -10,6 +10,7 @@ from shardflow.flows.config.models import FLOWS, model_for
 
 _VARIABLE = {"$ref": "#/$defs/variable"}
 _OWN = {
+    "format_version": "The version of the configs' format.",
     "name": "The deployment's name. The default is the file's.",
     "sweep": "Treat `source` as a root of many checkpoints.",
     "schedule": "When `serve` starts a run.",

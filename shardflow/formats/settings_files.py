@@ -17,6 +17,8 @@ from shardflow.text import MIB, decode_text, format_path, format_size
 
 Model = TypeVar("Model")
 
+#: Of every kind of file that users write. One that states no `format_version` is at 1.
+FORMAT_VERSION = 1
 MAX_BYTES = 16 * MIB
 _PROBLEMS_SHOWN = 10
 _STRING_COMMENT_OR_TAB = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?<![^\s,{\[])(?://[^\n]*|/\*(?s:.*?)\*/)|\t')
@@ -56,6 +58,7 @@ class Document:
         """The data as a pydantic model, or any type that pydantic can check. Give models `extra="forbid"`."""
         import pydantic
 
+        self._refuse_newer_format()
         adapter, data = pydantic.TypeAdapter(model), self.data
         try:
             try:
@@ -72,6 +75,12 @@ class Document:
         wrong = (path for path in truths if type(numbers.get(path)) in (int, float))
         self.refuse({path: f"{format_path(path)} must be a number, not true or false." for path in wrong})
         return checked
+
+    def _refuse_newer_format(self) -> None:
+        """Before its keys are checked, which this release may not know."""
+        version = self.data.get("format_version") if isinstance(self.data, dict) else None
+        if type(version) is int and version > FORMAT_VERSION:
+            raise self.error(("format_version",), f"this is version {version}. Upgrade shardflow to read it.")
 
     def _with_numbers_as_text(self, errors: list[Any]) -> Any:
         """Where text is wanted, `1.10` is those four characters."""

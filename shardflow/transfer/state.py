@@ -12,7 +12,7 @@ from shardflow.transfer.plan import Plan
 
 Stored = TypeVar("Stored")
 
-#: State of another version is scratch work for another release: it is dropped, and the job starts over.
+#: State of another version is dropped, and the job starts over. So a release that raises this must migrate the older.
 STATE_VERSION = 1
 _HEADER, _PLAN, _UPLOADS, _PUBLISHING = (
     f"{STATE_FOLDER}/{name}" for name in ("run.json", "plan", "uploads", "publishing")

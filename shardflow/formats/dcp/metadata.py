@@ -90,7 +90,9 @@ def parse_metadata(data: bytes, folder: str) -> Metadata:
             path = (key,)
         metadata.items[check_name(key)] = _item(key, path, entry, ranges, folder)
     own = saved.state.get(_OWN_ATTRIBUTE)
-    if own and own["format_version"] == _OWN_VERSION:
+    if own and own["format_version"] > _OWN_VERSION:
+        raise UnsupportedError(f"it has format version {own['format_version']}; upgrade shardflow to read it")
+    if own:
         metadata.roles = {name: role for role in (Role.FROZEN, Role.BUFFER) for name in own[role.value]}
     return metadata
 

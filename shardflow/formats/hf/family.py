@@ -74,7 +74,7 @@ class Source(_Strict):
 
 
 class Family(_Strict):
-    format_version: Literal[1]
+    format_version: Literal[1] = 1
     config: dict[str, Any]
     tensors: dict[str, Annotated[Wanted, BeforeValidator(lambda v: {"shape": v} if isinstance(v, list) else v)]]
     embedding: str

@@ -43,6 +43,7 @@ class _Host(_Strict):
 
 
 class _File(_Strict):
+    format_version: Literal[1] = 1
     hosts: list[_Host | HostName] = Field(min_length=1)
     gpus_per_host: _Count | None = None
     gpu_memory_gb: _Memory | None = None

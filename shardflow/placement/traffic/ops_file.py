@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -43,6 +43,7 @@ class _Entry(BaseModel):
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    format_version: Literal[1] = 1
     world_size: int | None = Field(None, ge=1, le=MAX_DEVICES)
     ranks: dict[str, list[_Entry]] = Field(min_length=1)
 
