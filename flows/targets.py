@@ -49,6 +49,6 @@ def targets_of(verb: str, parameters: Parameters) -> dict[str, Target]:
         root = address((parameters if shared else own)["destination"], "The destination")
         store = open_store(root, with_blocks_read(own.get("destination_options") or {}))
         job = check_parameters(step, own) if step in ("export", "reshape") else None
-        options = dataclasses.asdict(job.target) | dataclasses.asdict(job.source.reading) if job else {}
+        options = job.options if job else {}
         targets[step] = Target(step, root, store, shared, options, bool(own.get("overwrite")))
     return targets

@@ -264,3 +264,17 @@ def test_a_file_name_that_is_not_text_is_named(verb, tmp_path):
     (source / os.fsdecode(b"caf\xe9.txt")).write_text("x")
     with pytest.raises(shardflow.CheckpointError, match=r"caf.*\.txt' is not UTF-8"):
         verb(source, tmp_path / "out")
+
+
+def test_a_refusal_says_how_the_result_in_the_way_differs(tmp_path):
+    def refusal(source, **options):
+        with pytest.raises(shardflow.DestinationError) as raised:
+            shardflow.export(source, tmp_path, **options)
+        return str(raised.value)
+
+    source = root_of("z2_bf16_dp3")
+    shardflow.export(source, tmp_path)
+    assert "this checkpoint with another --dtype, --exclude." in refusal(source, dtype="bf16", exclude="bias")
+    assert f"`shardflow export` from {source}/global_step3." in refusal(root_of("z1_bf16_dp2"))
+    (tmp_path / "model.safetensors").write_bytes(b"edited")
+    assert "has changed since" in refusal(source)

@@ -1,6 +1,5 @@
 """Tells from a manifest and listings whether a checkpoint is already converted. No header is read."""
 
-import json
 import posixpath
 import re
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from shardflow.formats.file_roles import is_checkpoint_file
 from shardflow.formats.side_files import MANIFEST_NAME, MODEL_FILES, RANDOM_STATE_PATTERN
 from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store, is_within
 from shardflow.sweeping.candidates import Candidate
-from shardflow.transfer.manifest import Manifest, read_manifest
+from shardflow.transfer.manifest import Manifest, changed_options, read_manifest
 
 #: `outdated` is this checkpoint's own result, which may be replaced: side files have come since, or it lost files.
 #: `edited` is its own result too, but somebody has changed files in it, which a sweep must not throw away.
@@ -37,7 +36,7 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
     if wanted.verb == "profile":  # A report has no manifest.
         return "current" if "report.json" in listings[""].files else "unknown"
     manifest = _find_manifest(wanted.store, listings)
-    if manifest is None or not _same_request(manifest, wanted):
+    if manifest is None or manifest.verb != wanted.verb or changed_options(manifest, wanted.options):
         return "unknown"
     present = {root.url(file.path): file for file in (*candidate.files, *candidate.shared)}
     recorded = {posixpath.join(manifest.source.url, file.path): file for file in manifest.source.files}
@@ -108,16 +107,6 @@ def _find_manifest(store: Store, listings: dict[str, Listing]) -> Manifest | Non
             manifest = read_manifest(store, folder)
             return manifest if manifest and manifest.folder == folder else None
     return None
-
-
-def _same_request(manifest: Manifest, wanted: Wanted) -> bool:
-    """An option that is newer than the manifest was not set then."""
-    options = json.loads(json.dumps(wanted.options))
-    return manifest.verb == wanted.verb and all(
-        manifest.options[key] == value if key in manifest.options else not value
-        for key, value in options.items()
-        if key != "tag"
-    )
 
 
 def _is_carried(file: Entry, verb: str) -> bool:

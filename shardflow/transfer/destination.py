@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from shardflow.errors import DestinationError
@@ -91,7 +91,8 @@ def untouched(manifest: Manifest, present: Mapping[str, Entry]) -> list[Manifest
     ]
 
 
-def refuse_other_content(store: Store) -> None:
+def refuse_other_content(store: Store, explain: Callable[[], str]) -> None:
+    """`explain` gives a sentence about what is there, or nothing."""
     listing = store.list_folder()
     names = [name for name in listing.files if not _NOT_CONTENT.fullmatch(name)]
     for folder in listing.folders:
@@ -99,8 +100,8 @@ def refuse_other_content(store: Store) -> None:
             names.append(f"{folder}/")
     if names:
         raise DestinationError(
-            f"{store.url()} already holds something else: {some(sorted(names, key=natural_key))}.\n"
-            "Choose an empty folder, or pass --overwrite to replace the result there."
+            f"{store.url()} already holds something else: {some(sorted(names, key=natural_key))}. {explain()}".strip()
+            + "\nChoose an empty folder, or pass --overwrite to replace the result there."
         )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from shardflow.arguments import Location, StorageOptions, address, choice, positive
@@ -72,6 +72,11 @@ class Job:
     @property
     def verb(self) -> str:
         return "migrate" if self.target is None else "reshape" if isinstance(self.target, Reshape) else "export"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What a manifest records of it."""
+        return asdict(self.target) | asdict(self.source.reading) if self.target else {}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """`shardflow-manifest.json`: what was written, from what, and how. Only it means that a result is whole."""
 
+import json
 import posixpath
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -59,6 +61,15 @@ class Manifest(msgspec.Struct):
 
 def manifest_path(folder: str) -> str:
     return posixpath.join(folder, MANIFEST_NAME)
+
+
+def changed_options(manifest: Manifest, options: Mapping[str, Any]) -> list[str]:
+    """An option that is newer than the manifest was not set then. The tag only says how the source was named."""
+    return [
+        key
+        for key, value in json.loads(json.dumps(options)).items()
+        if key != "tag" and (manifest.options[key] != value if key in manifest.options else value)
+    ]
 
 
 def read_manifest(store: Store, folder: str) -> Manifest | None:

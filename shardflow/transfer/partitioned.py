@@ -1,12 +1,13 @@
 """A job that is planned and ready to run, and what it expects of its destination."""
 
-import dataclasses
+import posixpath
 import time
 from collections.abc import Callable
 from typing import Any
 
 from shardflow.formats.outline import Outline
 from shardflow.storage.base import Entry, Store
+from shardflow.text import some
 from shardflow.transfer import destination as places
 from shardflow.transfer.checksums import SourceChecks, Spans, by_file, check_sources
 from shardflow.transfer.job import Job
@@ -16,6 +17,8 @@ from shardflow.transfer.manifest import (
     ManifestFile,
     ManifestSource,
     SourceVersion,
+    changed_options,
+    read_manifest,
     write_manifest,
 )
 from shardflow.transfer.plan import Plan
@@ -53,7 +56,21 @@ class Partitioned:
         return places.finished_result(self.destination, self.outline.folder, self.plan.fingerprint)
 
     def refuse_other_content(self) -> None:
-        places.refuse_other_content(self.destination)
+        places.refuse_other_content(self.destination, self._why_another_result)
+
+    def _why_another_result(self) -> str:
+        older = read_manifest(self.destination, self.outline.folder)
+        if older is None:
+            return ""
+        if (older.verb, older.source.url, older.source.tag) != (self.job.verb, self.plan.source, self.tag):
+            origin = posixpath.join(older.source.url, older.source.tag).rstrip("/")
+            return f"It was written by `shardflow {older.verb}` from {origin}."
+        if changed := changed_options(older, self.job.options):
+            flags = (f"--{key.replace('_', '-')}" for key in changed)
+            return f"It was written from this checkpoint with another {some(flags)}."
+        return (
+            "It was written from this checkpoint, but the source, a file of settings or the result has changed since."
+        )
 
     def check(self, receipts: list[Receipt]) -> None:
         """Before anything in the destination changes."""
@@ -78,7 +95,7 @@ class Partitioned:
             verb=job.verb,
             fingerprint=self.plan.fingerprint,
             source=ManifestSource(self.plan.source, self.tag, versions, self.checks),
-            options=dataclasses.asdict(job.target) | dataclasses.asdict(job.source.reading) if job.target else {},
+            options=job.options,
             folder=outline.folder,
             files=[
                 ManifestFile(file.path, file.size, f"{self.crcs[index]:08x}", present[file.path].version)
