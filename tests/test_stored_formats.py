@@ -80,6 +80,6 @@ def test_a_users_file_may_state_its_version(kind, tmp_path):
         (tmp_path / "file.json").write_text(json.dumps(content | keys))
         return use(tmp_path / "file.json")
 
-    assert with_keys(format_version=1) == with_keys()
+    assert with_keys(format_version=1) == with_keys(format_version="1") == with_keys()
     with pytest.raises(shardflow.ShardflowError, match=r"version 2\. Upgrade shardflow"):
         with_keys(format_version=2, a_later_key=1)

@@ -58,7 +58,7 @@ class Document:
         """The data as a pydantic model, or any type that pydantic can check. Give models `extra="forbid"`."""
         import pydantic
 
-        self._refuse_newer_format()
+        self._check_version()
         adapter, data = pydantic.TypeAdapter(model), self.data
         try:
             try:
@@ -76,11 +76,13 @@ class Document:
         self.refuse({path: f"{format_path(path)} must be a number, not true or false." for path in wrong})
         return checked
 
-    def _refuse_newer_format(self) -> None:
+    def _check_version(self) -> None:
         """Before its keys are checked, which this release may not know."""
         version = self.data.get("format_version") if isinstance(self.data, dict) else None
-        if type(version) is int and version > FORMAT_VERSION:
-            raise self.error(("format_version",), f"this is version {version}. Upgrade shardflow to read it.")
+        if re.fullmatch("[0-9]{1,9}", str(version)):
+            version = self.data["format_version"] = int(str(version))
+            if version > FORMAT_VERSION:
+                raise self.error(("format_version",), f"this is version {version}. Upgrade shardflow to read it.")
 
     def _with_numbers_as_text(self, errors: list[Any]) -> Any:
         """Where text is wanted, `1.10` is those four characters."""
