@@ -1,5 +1,7 @@
 """Placements to start a search from."""
 
+from typing import Any
+
 import numpy as np
 from scipy import optimize, sparse
 
@@ -41,7 +43,8 @@ def relaxed(problem: Problem, devices: Indices, random: np.random.Generator) -> 
     while not np.allclose(start.sum(axis=0), 1, atol=1e-7, rtol=0):
         start /= start.sum(axis=0)
         start /= start.sum(axis=1, keepdims=True)
+    options: Any = {"P0": (start + 1 / len(devices)) / 2, "rng": random}
     found = optimize.quadratic_assignment(
-        traffic / (traffic.max() or 1), slowness / (slowness.max() or 1), "faq", {"P0": (start + 1 / len(devices)) / 2}
+        traffic / (traffic.max() or 1), slowness / (slowness.max() or 1), "faq", options
     )
     return np.array(devices[found.col_ind[: problem.ranks]])
