@@ -13,7 +13,12 @@ from tests.support.environment import isolate
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
-_RELEASE = regression.release_on_disk, regression.release_on_minio
+_RELEASE = (
+    regression.release_on_disk,
+    regression.release_on_minio,
+    regression.release_in_memory,
+    regression.release_at_scale,
+)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_LOCAL, *_REMOTE, *_OTHERS, *_RELEASE)}
 
 

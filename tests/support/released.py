@@ -53,7 +53,7 @@ else:
 @functools.cache
 def _unpacked():
     """The folder lasts as long as this process."""
-    command = ["git", "-C", str(Path(__file__).parents[2]), "archive", COMMIT, "shardflow"]
+    command = ["git", "-C", str(Path(__file__).parents[2]), "archive", COMMIT, "shardflow", "flows", "tasks", "configs"]
     try:
         archive = subprocess.run(command, capture_output=True, check=True).stdout
     except (FileNotFoundError, subprocess.CalledProcessError):
