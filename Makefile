@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.package
 	$(BIN)/shardflow demo shardflow-demo
 
-setup: .venv/.oracle s3-server azurite
+setup: .venv/.trainers s3-server azurite
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -44,7 +44,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # ONLY picks some, as in `make bench ONLY="export migrate"`.
-bench: .venv/.oracle s3-server rclone
+bench: .venv/.trainers s3-server rclone
 	$(BIN)/python -m benchmarks "$(BENCH_DIR)" $(ONLY)
 
 bench-profile: .venv/.package .tools/hta/.installed
@@ -67,6 +67,13 @@ bench-place: .venv/.package
 .venv/.oracle: .venv/.dev
 	$(INSTALL) setuptools wheel ninja
 	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
+	@$(COMPILE)
+	@touch $@
+
+# Megatron-Core, torchtitan and verl, for tests/oracle. Their own requirements would replace transformers and torch.
+.venv/.trainers: .venv/.oracle
+	$(INSTALL) --no-deps --ignore-requires-python megatron-core torchtitan spmd_types verl torchdata 'datasets<4.8' tensordict
+	$(INSTALL) --no-warn-conflicts codetiming einops multiprocess omegaconf pandas pillow pyarrow pyvers ray tensorboard tyro xxhash
 	@$(COMPILE)
 	@touch $@
 
