@@ -1,5 +1,7 @@
 """The commands. Results go to standard output; progress, warnings and errors to standard error."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -101,6 +103,9 @@ def __getattr__(name: str) -> typer.Typer:
 
 
 def main() -> None:
+    # Imports and headers make many objects that live on. Searching them for cycles would add a fifth to a small job.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     secrets.filter_what_python_prints()
     output.send_warnings_to_stderr()
     # Prefect's logs go to its API. Here they would repeat each error, and break up the progress bar.
