@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, final
 
 import msgspec
 
+from shardflow.checkpoint.account import Account
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.experts import NO_EXPERTS, Experts
 from shardflow.checkpoint.extents import Extent, Locator
@@ -123,6 +124,8 @@ class Checkpoint(Generic[Native_co]):
     #: The highest protocol that its values were pickled with, which writing them back needs.
     pickle_protocol: int = 2
     warnings: list[str] = field(default_factory=list)
+    #: The keys that the files hold, and the reasons for leaving any of them out.
+    account: Account = field(default_factory=Account)
 
     # The model.
     #: Whole tensors by role, name and state, in the order of their bytes, so that neighbours can be read together.

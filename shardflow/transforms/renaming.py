@@ -45,6 +45,7 @@ def renamed(
         side_files=source.side_files,
         pickle_protocol=source.pickle_protocol,
         warnings=source.warnings,
+        account=source.account.renamed({new: old.names for new, old in (*state_origins.items(), *origins.items())}),
         aliases=dict(aliases),
         differing=[new for name in source.differing for new in weights.get(name, ())],
         architecture=source.architecture,
