@@ -6,13 +6,17 @@ bfloat16 is the upper half of a float32, and is worked out here: torch and ml_dt
 import math
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-#: The bits of infinity, without the sign.
+from shardflow.checkpoint.dtypes import itemsize
+
+#: The bits of infinity, without the sign. E4M3 has only NaN.
 _INFINITY = {"float64": 0x7FF << 52, "float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
+_INFINITY["float8_e4m3fn"] = 0x7F
+_POWERS_OF_TWO = np.array([*(2.0**power for power in range(-127, 128)), math.nan], np.float32)
 _HALF_MAX = 65504.0
 #: So few that the passes over them stay in the processor's cache, and so many that threads seldom wait for the GIL.
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -21,11 +25,22 @@ _FEW_AT_ONCE = 1 << 16
 _kept = threading.local()
 
 
+class Rounded(NamedTuple):
+    """Values that are already the bits of their tensor's type, and how far the worst is from what it stands for."""
+
+    bits: NDArray[Any]
+    error: float = 0.0
+
+
 def values_of(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
     """The exact numbers, in a type that numpy has."""
     values: NDArray[Any]
     if dtype == "bfloat16":
         values = np.left_shift(bits.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    elif dtype == "float8_e4m3fn" and bits.ndim and all_finite(bits.view(np.uint8), dtype):
+        values = _e4m3_values(bits)
+    elif dtype == "float8_e8m0fnu":
+        values = _POWERS_OF_TWO[bits.view(np.uint8)]
     elif dtype.startswith("float8"):
         import ml_dtypes
 
@@ -35,8 +50,18 @@ def values_of(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
     return values
 
 
+def _e4m3_values(bits: NDArray[Any]) -> NDArray[Any]:
+    """With its sign, exponent and fraction moved to float32's places, a code is its value times 2**-120."""
+    wide = bits.view(np.int8).astype(np.int32).view(np.uint32)
+    wide <<= 20
+    wide &= 0x87F00000
+    values = wide.view(np.float32)
+    values *= np.float32(2.0**120)
+    return values
+
+
 def all_finite(bits: NDArray[Any], dtype: str) -> bool:
-    """For a castable type. Two maxima cost far less than a mask."""
+    """For a castable type, or E4M3. Two maxima cost far less than a mask."""
     if not bits.size:
         return True
     sign = 1 << (8 * bits.itemsize - 1)
@@ -50,7 +75,7 @@ def cast_into(source: NDArray[Any], source_dtype: str, target: NDArray[Any], tar
         values = values_of(old, source_dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             # torch goes through float32, which for float64 rounds twice.
-            single = values if target_dtype == "float64" else values.astype(np.float32, copy=False)
+            single = values if itemsize(target_dtype) > 2 else values.astype(np.float32, copy=False)
             if target_dtype == "bfloat16":
                 _round_to_upper_half(single, new)
             elif target_dtype == "float16" and old.size and -_HALF_MAX <= single.min() <= single.max() <= _HALF_MAX:

@@ -16,6 +16,8 @@ def sample(sources: Sources, root: Store, tensor: Tensor, start: int, stop: int)
     size = itemsize(tensor.dtype)
     block = bytearray((stop - start) * size)
     for extent in sources.locate(tensor, start, stop, SAMPLE_BYTES // size):
+        if extent.computed is not None:
+            raise ValueError(f"{tensor.name} is computed, and only stored values can be sampled.")
         shape, stored, wanted = extent.grid or ((extent.length,), (1,), (1,))
         data = root.read(sources.files[extent.file], extent.offset, extent.length * size)
         target = np.ndarray(shape, f"V{size}", block, (extent.start - start) * size, [size * by for by in wanted])

@@ -130,6 +130,8 @@ class Partitioned:
         self.crcs = {
             index: Spans(written[index]).crc(0, file.size) for index, file in enumerate(self.plan.layout.files)
         }
+        if errors := [(error, name) for receipt in receipts for name, error in receipt.errors.items()]:
+            self.output.notes.append("The largest error of quantization is {:.6g}, in {}.".format(*max(errors)))
 
     def may_remove(self, file: Entry, journal: Journal | None) -> bool:
         """For a file that is in the way. Without --overwrite, a job only ends what its interrupted run began."""

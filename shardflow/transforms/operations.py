@@ -12,11 +12,15 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shardflow.checkpoint.boxes import Bounds
+from shardflow.checkpoint.casting import Rounded
 from shardflow.checkpoint.model import Tensor
 from shardflow.checkpoint.pieces import Computed, Derived, Input, Setting
 from shardflow.errors import CheckpointError
+from shardflow.transforms import fp8
 
-SUM = "sum.v1"
+SUM, CAST = "sum.v1", "cast.v1"
+DEQUANTIZE_FP8, DEQUANTIZE_MXFP4 = "dequantize_fp8.v1", "dequantize_mxfp4.v1"
+FP8_CODES, FP8_SCALES = "fp8_codes.v1", "fp8_scales.v1"
 
 
 class Operation(NamedTuple):
@@ -28,9 +32,15 @@ class Operation(NamedTuple):
 
     #: For a box of the result, one box of each input.
     needs: Callable[[Derived, Bounds], Sequence[Bounds]]
-    #: The values in a box of the result, from read-only arrays of those input boxes. bfloat16 and 8-bit floats arrive
-    #: as float32. Return them in a wide type, without rounding: the caller rounds them and refuses an overflow.
-    compute: Callable[[Derived, Bounds, Sequence[NDArray[Any]]], NDArray[Any]]
+    #: The values in a box of the result, from those input boxes, which it must not change. bfloat16 and 8-bit floats
+    #: arrive as float32. Return float32 or wider: the caller rounds it and refuses an overflow. Or return `Rounded`.
+    compute: Callable[[Derived, Bounds, Sequence[NDArray[Any]]], NDArray[Any] | Rounded]
+    #: For each axis of the result, the size of the blocks that share work or inputs. Boxes are cut between blocks.
+    block: Callable[[Derived], Sequence[int]] | None = None
+    #: Whether the inputs arrive as their stored bits, in unsigned integers.
+    takes_bits: bool = False
+    #: Whether a result that is NaN or infinite is refused, even where an input already was.
+    is_finite: bool = False
 
 
 def derive(operation: str, inputs: Sequence[Tensor], dtype: str, shape: Sequence[int], **settings: Setting) -> Tensor:
@@ -66,13 +76,26 @@ def _sum(piece: Derived, box: Bounds, terms: Sequence[NDArray[Any]]) -> NDArray[
     divisor = piece.setting("divisor")
     if divisor == 1 and all(term.dtype.kind in "iu" for term in terms):
         return np.asarray(sum(term.astype(object) for term in terms), object)  # numpy's integers wrap silently.
-    total = np.full(terms[0].shape, -0.0)  # Adding to +0 would lose a zero's sign.
-    for term in terms:
+    total = terms[0].astype(np.float64)
+    for term in terms[1:]:
+        total += term
+    if np.isnan(total.max()):
         # Which of two NaNs an addition returns varies with their place in the array, so the first one is kept.
-        nans = np.isnan(total)
-        np.add(total, term, out=total, where=~nans if nans.any() else True)
-    total /= divisor
+        total[...] = -0.0  # Adding to +0 would lose a zero's sign.
+        for term in terms:
+            np.add(total, term, out=total, where=~np.isnan(total))
+    if divisor & (divisor - 1):
+        total /= divisor
+    elif divisor > 1:
+        total *= 1 / divisor  # For a power of two this is the same, and faster.
     return total
 
 
-OPERATIONS = {SUM: Operation(_same_box, _sum)}
+OPERATIONS = {
+    SUM: Operation(_same_box, _sum),
+    CAST: Operation(_same_box, lambda piece, box, inputs: inputs[0]),
+    DEQUANTIZE_FP8: Operation(fp8.dequantize_needs, fp8.dequantize, fp8.block_of, takes_bits=True, is_finite=True),
+    DEQUANTIZE_MXFP4: Operation(fp8.mxfp4_needs, fp8.mxfp4, fp8.mxfp4_block, takes_bits=True, is_finite=True),
+    FP8_CODES: Operation(fp8.codes_needs, fp8.codes, fp8.block_of, takes_bits=True, is_finite=True),
+    FP8_SCALES: Operation(fp8.scales_needs, fp8.scales, takes_bits=True, is_finite=True),
+}

@@ -5,16 +5,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from shardflow.checkpoint.boxes import ceil_div
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.extents import Locator
 from shardflow.checkpoint.model import Sources, Tensor
+from shardflow.checkpoint.pieces import row_major_strides, span
 from shardflow.errors import UsageError
 from shardflow.text import format_size
 from shardflow.transfer.planning.moves import Computation, Operand, Steps
 
-#: The most elements in one computation's result and operands. Its temporary arrays are then too small to budget.
-_ELEMENTS_AT_ONCE = 1 << 18
-#: Halving a computation is worth it if a half has at most this share of those elements.
+#: Halving a computation is worth it if a half's operands stretch over at most this share of their tensors' bytes.
 _WORTH_HALVING = 0.75
 _ALIGNMENT = 16
 
@@ -40,7 +40,6 @@ class Batcher:
 
     def __init__(self, sources: Sources, room: int, move_bytes: int) -> None:
         self._sources, self._room, self._move_bytes = sources, room, move_bytes
-        self._elements = min(_ELEMENTS_AT_ONCE, room // 16)  # Several computations then fill a batch.
 
     def batches(self, computations: Iterable[Computation]) -> Iterator[Batch]:
         batch, pending = Batch(), list(self._small(computations))[::-1]
@@ -53,7 +52,7 @@ class Batcher:
                 yield batch
                 batch = Batch()
                 pending.append(computation)
-            elif halves := min(_halvings(computation), key=lambda halves: _elements(halves[0]), default=None):
+            elif halves := min(_halvings(computation), key=_cost_to_hold, default=None):
                 pending += reversed(halves)
             else:
                 raise UsageError(
@@ -63,11 +62,12 @@ class Batcher:
         yield batch
 
     def _small(self, computations: Iterable[Computation]) -> Iterator[Computation]:
-        """Halve along the outermost axis that helps, since whole rows are read most cheaply."""
+        """Halve until several fill a batch, but only where the halves read different stretches of the source."""
         for computation in computations:
-            elements = _elements(computation)
-            halvings = _halvings(computation) if elements > self._elements else ()
-            halves = next((halves for halves in halvings if _elements(halves[0]) <= _WORTH_HALVING * elements), None)
+            operands, halves = computation.operands(), None
+            if sum(operand.nbytes for operand in operands) > self._room // 4:
+                worth = _WORTH_HALVING * _stretch(operands)
+                halves = next((two for two in _halvings(computation) if _shorter(two, worth)), None)
             yield from self._small(halves) if halves else [computation]
 
     def _gather(self, computation: Computation, batch: Batch, earlier: Batch, widened: bool = False) -> None:
@@ -114,12 +114,25 @@ def _steps_for(sources: Sources, operand: Operand, move_bytes: int, widened: boo
     return steps
 
 
-def _elements(computation: Computation) -> int:
-    return math.prod(map(len, computation.bounds)) + sum(operand.numel for operand in computation.operands())
+def _stretch(operands: Iterable[Operand]) -> int:
+    """The bytes from each operand's first element to its last, if its tensor is stored row by row."""
+    return sum(span(one.shape, row_major_strides(one.tensor.shape)) * itemsize(one.tensor.dtype) for one in operands)
+
+
+def _shorter(halves: list[Computation], stretch: float) -> bool:
+    return all(_stretch(half.operands()) <= stretch for half in halves)
+
+
+def _cost_to_hold(halves: list[Computation]) -> int:
+    return max(sum(operand.nbytes for operand in half.operands()) for half in halves)
 
 
 def _halvings(computation: Computation) -> Iterator[list[Computation]]:
+    """Each axis is cut between the operation's blocks, where it has several."""
     box = computation.box
     for axis, size in enumerate(box.sizes):
         if size > 1:
-            yield [computation._replace(box=box.cut(axis, *half)) for half in ((0, size // 2), (size // 2, size))]
+            grain, past = computation.grain(axis)
+            blocks = ceil_div(past + size, grain)
+            middle = blocks // 2 * grain - past if blocks > 1 else size // 2
+            yield [computation._replace(box=box.cut(axis, *half)) for half in ((0, middle), (middle, size))]

@@ -67,6 +67,14 @@ class Computation(NamedTuple):
         indices = self.box.positions[1 : 1 + len(self.piece.shape)]
         return tuple(range(index.first, self.box.last(index) + 1) for index in indices)
 
+    def grain(self, axis: int) -> tuple[int, int]:
+        """The length of the operation's blocks along an axis of the box, and how far into one the box begins."""
+        block = find_operation(self.piece.operation).block
+        for index, size in zip(self.box.positions[1:], block(self.piece) if block else (), strict=False):
+            if index.steps[axis] == 1:
+                return size, index.first % size
+        return 1, 0
+
     def operands(self) -> list[Operand]:
         operands = []
         needed = find_operation(self.piece.operation).needs(self.piece, self.bounds)

@@ -10,22 +10,31 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from shardflow.checkpoint.casting import cast_into
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.layout import Layout, Slice
 from shardflow.checkpoint.model import Sources, Tensor
-from shardflow.errors import CheckpointError
 from shardflow.storage.base import Store
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.planning.moves import Computation, Move
 from shardflow.transfer.planning.reads import LEAST_COMPUTING_BYTES, Buffer, Read, Round, plan_reads
 from shardflow.transfer.reading.checksums import Span
-from shardflow.transfer.reading.computing import compute
+from shardflow.transfer.reading.computing import compute, copy_as
 
 
-def perform_reads(layout: Layout, rounds: list[Round], store: Store, buffer: Buffer, scratch: Buffer) -> list[Span]:
-    """Fill the buffer, and return the CRCs of what was read. `scratch` must have the size that was planned for."""
-    return [span for one in rounds for span in _perform_round(layout.sources, one, store, buffer, scratch)]
+def perform_reads(
+    layout: Layout,
+    rounds: list[Round],
+    store: Store,
+    buffer: Buffer,
+    scratch: Buffer,
+    errors: dict[str, float] | None = None,
+) -> list[Span]:
+    """Fill the buffer, and return the CRCs of what was read. `scratch` must have the size that was planned for.
+
+    `errors` is given the largest error of quantization so far, for each tensor that has one.
+    """
+    errors = {} if errors is None else errors
+    return [span for one in rounds for span in _perform_round(layout.sources, one, store, buffer, scratch, errors)]
 
 
 def read_elements(sources: Sources, tensor: Tensor, start: int, stop: int, store: Store) -> tuple[Buffer, list[Span]]:
@@ -36,7 +45,9 @@ def read_elements(sources: Sources, tensor: Tensor, start: int, stop: int, store
     return buffer, perform_reads(layout, rounds, store, buffer, scratch)
 
 
-def _perform_round(sources: Sources, planned: Round, store: Store, buffer: Buffer, scratch: Buffer) -> list[Span]:
+def _perform_round(
+    sources: Sources, planned: Round, store: Store, buffer: Buffer, scratch: Buffer, errors: dict[str, float]
+) -> list[Span]:
     reads, batch = planned
     if batch.computations and len(scratch) < LEAST_COMPUTING_BYTES:
         scratch = np.empty(LEAST_COMPUTING_BYTES, np.uint8)
@@ -53,7 +64,8 @@ def _perform_round(sources: Sources, planned: Round, store: Store, buffer: Buffe
     for step in batch.computations:
         first, steps = step.box.positions[0]
         target = _strided(target_of(step)[first * itemsize(step.dtype) :], step.dtype, step.box.sizes, steps)
-        _copy(compute(step, operands), step.tensor, target, step.dtype)
+        if error := compute(step, [(one, operands[one]) for one in step.operands()], target):
+            errors[step.tensor.name] = max(error, errors.get(step.tensor.name, 0))
     return spans
 
 
@@ -78,7 +90,7 @@ def _read(
             for move in read.moves:
                 shape, stored, wanted = _grid_of(move)
                 source = _strided(data[move.offset - read.start :][: move.size], move.tensor.dtype, shape, stored)
-                _copy(source, move.tensor, _strided(target_of(move), move.dtype, shape, wanted), move.dtype)
+                copy_as(source, move.tensor, _strided(target_of(move), move.dtype, shape, wanted), move.dtype)
             return _spans(read, data)
         finally:
             free.append(space)
@@ -118,16 +130,6 @@ def _round_offsets(start: int, stop: int) -> Iterator[int]:
 
 def _grid_of(move: Move) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     return move.grid or ((move.size // itemsize(move.tensor.dtype),), (1,), (1,))
-
-
-def _copy(source: NDArray[Any], tensor: Tensor, target: NDArray[Any], dtype: str) -> None:
-    """Copy some of a tensor's elements, and cast them to `dtype`."""
-    if tensor.dtype == dtype:
-        target[...] = source
-    elif (value := cast_into(source, tensor.dtype, target, dtype)) is not None:
-        raise CheckpointError(
-            f"{tensor.name} holds {value:g}, which would become infinite in {dtype}. Choose a type with more range."
-        )
 
 
 def _strided(data: Buffer, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:

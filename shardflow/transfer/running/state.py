@@ -59,6 +59,8 @@ class Receipt(msgspec.Struct, array_like=True):
     written: list[Span] = []
     #: False in a receipt of version 1, which lacks this field and a seal.
     sealed: bool = False
+    #: The largest error of quantization in each tensor that the unit quantized some of.
+    errors: dict[str, float] = {}
 
 
 class Journal(msgspec.Struct, dict=True):

@@ -87,7 +87,7 @@ class Worker:
                 if self._plan.verbatim:
                     self._store(window, buffer, receipt, self._copy)
                 else:
-                    receipt.read += self._assemble(window, buffer, scratch)
+                    receipt.read += self._assemble(window, buffer, scratch, receipt.errors)
                     self._seal_in_order(window, buffer, receipt)
                     self._store(window, buffer, receipt, lambda part, data: self._put(part, data, written))
             del space, buffer, scratch, _
@@ -95,7 +95,7 @@ class Worker:
                 self._destination.flush(self._plan.layout.files[file].path, self._uploads[file])
             RunState(self._destination).save_receipt(receipt)
 
-    def _assemble(self, window: list[Part], buffer: Buffer, scratch: Buffer) -> list[Span]:
+    def _assemble(self, window: list[Part], buffer: Buffer, scratch: Buffer, errors: dict[str, float]) -> list[Span]:
         layout, places = self._plan.layout, positions(window)
         slices = list(window_slices(layout, window))
         filled = 0
@@ -107,7 +107,7 @@ class Worker:
             for offset, data in layout.literals_in(layout.files[part.file], part.start, part.stop):
                 buffer[position + offset - part.start :][: len(data)] = np.frombuffer(data, np.uint8)
         reads = plan_reads(layout, slices, self._source, len(scratch))
-        return perform_reads(layout, reads, self._source, buffer, scratch)
+        return perform_reads(layout, reads, self._source, buffer, scratch, errors)
 
     def _store(
         self, window: list[Part], buffer: Buffer, receipt: Receipt, send: Callable[[Part, memoryview], Stored]
