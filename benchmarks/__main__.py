@@ -6,11 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import dask_reshape, dcp_export, flow_overhead, local, regression, remote, scale
+from benchmarks import dask_reshape, dcp_export, flow_overhead, local, quantization, regression, remote, scale
 from benchmarks.rounds import Bench
 from tests.support.environment import isolate
 
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
+_COMPUTED = (quantization.quantization,)
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _RELEASE = (
@@ -19,7 +20,7 @@ _RELEASE = (
     regression.release_in_memory,
     regression.release_at_scale,
 )
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_LOCAL, *_REMOTE, *_OTHERS, *_RELEASE)}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_LOCAL, *_COMPUTED, *_REMOTE, *_OTHERS, *_RELEASE)}
 
 
 def meets_targets(name: str, folder: Path, rounds: int) -> bool:

@@ -13,11 +13,12 @@ from shardflow.checking.pairing import Pair, Pairing
 from shardflow.checking.report import Difference, Verification, conclude
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.conversion import stages
-from shardflow.conversion.exported import exported
+from shardflow.conversion.exported import expected_in
 from shardflow.conversion.replicas import differing_replicas
+from shardflow.conversion.retyping import for_reshape
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.protocol import Shape
-from shardflow.options.formats import Export, Reading
+from shardflow.options.formats import Export, Reading, Reshape
 from shardflow.options.jobs import Check, Source
 from shardflow.text import counted
 from shardflow.transfer.planning.reads import Buffer
@@ -59,7 +60,11 @@ def _verify_tensors(check: Check, other: Source) -> Verification:
     if made and made.source.tag != found[original].found.tag:
         notes.append(f"{opened[1 - original].url} was made from the tag {made.source.tag!r}.")
     if made and made.verb == "export":
-        models[original] = _as_exported(opened[original], found[original], found[1 - original], made, hf, notes)
+        models[original] = _as_exported(
+            opened[original], found[original], found[1 - original], opened[1 - original], made, hf, notes
+        )
+    elif made and made.options.get("dtype"):
+        models[original] = for_reshape(opened[original], _recorded(made, Reshape), found[original].root).checkpoint
     elif hf:
         raise UsageError("--hf is for an export with a manifest, and neither side is one.")
     plain = [side.found.format.shape is Shape.FILES for side in found]
@@ -142,6 +147,7 @@ def _as_exported(
     checkpoint: Checkpoint,
     original: stages.Discovered,
     export: stages.Discovered,
+    result: Checkpoint,
     made: Manifest,
     hf: str | None,
     notes: list[str],
@@ -151,7 +157,7 @@ def _as_exported(
         if not (hf or options.hf):
             raise UsageError(f"{export.root.url()} was exported with a mapping file. Name it again with --hf FILE.")
         options = dataclasses.replace(options, hf=hf or options.hf, model_config=export.root.url("config.json"))
-    model = exported(checkpoint, options, original.root, export.source.options).model
+    model = expected_in(result, checkpoint, options, original.root, export.source.options).model
     if options.trainable_only or options.include or options.exclude:
         counts = f"{len(all_names(model)):,} of {counted(len(all_names(checkpoint)), 'tensor')}"
         notes.append(f"The export was filtered, and holds {counts}. The others were not compared.")

@@ -34,9 +34,12 @@ _EMBEDDING = re.compile(r".*\.(embed_tokens|embed_in|embed_out|word_embeddings|w
 
 
 def find_adapters(
-    checkpoint: Checkpoint, root: Store, warnings: list[str], config: bytes | None = None
+    checkpoint: Checkpoint, root: Store, warnings: list[str], config: bytes | None = None, as_saved: bool = False
 ) -> list[Adapter]:
-    """The adapters that can be written whole. `config` is the user's, and stands in for the one at the root."""
+    """The adapters that can be written whole. `config` is the user's, and stands in for the one at the root.
+
+    With `as_saved`, a checkpoint that is nothing but an adapter under the names of PEFT's file counts as well.
+    """
     tensors = checkpoint.state_dict()
     by_key = {name: tensors[stored] for name, stored in all_names(checkpoint).items()}
     own: dict[str, dict[str, Tensor]] = {}
@@ -47,6 +50,8 @@ def find_adapters(
         elif ".original_module." not in name:
             plain[_under_prefix(name)] = tensor
     own = {name: held for name, held in own.items() if any(".lora_" in key for key in held)}
+    if as_saved and not own and _is_saved_adapter(checkpoint, plain, config):
+        own, plain = {"default": plain}, {}
     if not own and any(_is_adapter_file(file) for file in checkpoint.side_files):
         warnings.append(
             "The adapter file beside the checkpoint is left out, since it may be stale or empty. "
@@ -67,6 +72,14 @@ def find_adapters(
         adapter.tensors = {key: plain.get(key, tensor) for key, tensor in embeddings.items()} | shared | held
         adapters.append(adapter)
     return adapters
+
+
+def _is_saved_adapter(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], config: bytes | None) -> bool:
+    """accelerate saves this under FSDP. Other LoRA libraries have such names too, with the base weights beside them."""
+    layers = [match[1] for key in tensors if (match := re.fullmatch(r"(.+)\.lora_(A\.weight|embedding_A)", key))]
+    bases = (f"{layer}{suffix}" for layer in layers for suffix in (".weight", ".base_layer.weight"))
+    is_peft = config or checkpoint.side_file(CONFIG) or any(_PREFIX in name for name in checkpoint.state_dict())
+    return bool(layers and is_peft) and not any(key in tensors and not _EMBEDDING.fullmatch(key) for key in bases)
 
 
 def _under_prefix(name: str) -> str:
@@ -164,7 +177,7 @@ def with_adapters(output: Output, adapters: list[Adapter]) -> Output:
     def add(to: Output) -> Layout:
         builder = LayoutBuilder(to.layout.sources, ())
         builder.layout = to.layout
-        add_adapters(to, builder, adapters, None)
+        add_adapters(to, builder, adapters, lambda tensor: tensor.dtype)
         return to.layout
 
     add(output)

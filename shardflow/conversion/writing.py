@@ -1,17 +1,21 @@
 """Prepares a checkpoint as the user asked, and hands it to the target's format to lay out."""
 
+import functools
 from dataclasses import replace
 
+from shardflow.checkpoint.account import Account
 from shardflow.checkpoint.layout import Layout
-from shardflow.checkpoint.model import Checkpoint
-from shardflow.checkpoint.output import Output
+from shardflow.checkpoint.model import Checkpoint, Sources
+from shardflow.checkpoint.output import Output, Superseded
 from shardflow.containers.read_errors import expecting
-from shardflow.conversion.exported import exported
+from shardflow.conversion.exported import as_first_released, exported
 from shardflow.conversion.lora_adapters import take_adapters, with_adapters
 from shardflow.conversion.omitted_head import note_omitted_head
 from shardflow.conversion.reading import warn_of_unused
+from shardflow.conversion.retyping import for_reshape, replace_config
 from shardflow.conversion.target_format import settings_of, target_format
 from shardflow.errors import CheckpointError, UsageError
+from shardflow.formats.library_files import is_diffusers, library_files, with_chat_templates
 from shardflow.formats.options import WriteOptions
 from shardflow.formats.protocol import Found, WritableFormat
 from shardflow.options.formats import Export, Reshape
@@ -30,11 +34,17 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         given = settings, source.reading, found.root, source.options
         if isinstance(target, Export):
             return _export(checkpoint, format, WriteOptions(target, *given))
+        retyped = for_reshape(checkpoint, target, found.root)
+        checkpoint = retyped.checkpoint
         adapters = take_adapters(checkpoint, found.root)
         if "tie" in found.format.options:
             note_omitted_head(checkpoint, found.root)
         options = WriteOptions(replace(target, format=format.name), *given)
-        return with_adapters(format.lay_out(checkpoint, options), adapters)
+        output = with_adapters(format.lay_out(checkpoint, options), adapters)
+        output.notes[:0], output.warnings[:0] = retyped.notes, retyped.warnings
+        if retyped.config:
+            replace_config(output.layout, retyped.config)
+        return output
 
 
 def _export(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Export]) -> Output:
@@ -42,12 +52,46 @@ def _export(checkpoint: Checkpoint, format: WritableFormat, options: WriteOption
         checkpoint.require_optimizer()
         if not checkpoint.groups:
             raise CheckpointError(f"{checkpoint.url} holds no optimizer. Leave --with-optimizer out.")
-    export = exported(checkpoint, options.target, options.root, options.storage_options)
-    output = format.lay_out(export.model, replace(options, config=export.config, adapters=export.adapters))
+    target, earlier = options.target, _as_first_released(checkpoint, format, options)
+    export = exported(checkpoint, target, options.root, options.storage_options)
+    files = library_files(checkpoint, options.root, export.described_by)
+    options = replace(
+        options,
+        config=export.config,
+        adapters=export.adapters,
+        kept=export.kept,
+        library_files=with_chat_templates(files, target.tokenizer, options.storage_options)
+        if target.tokenizer
+        else files,
+        is_diffusers=is_diffusers(checkpoint, export.described_by),
+    )
+    output = format.lay_out(export.model, options)
+    if not (target.keep_dtype or target.quantize):
+        output.superseded = output.superseded or earlier
     output.notes[:0], output.warnings[:0] = export.notes, export.warnings
     if options.target.dtype and _lacks_casts(output.layout, export.model, options):
         raise UsageError(f"The {format.name} format cannot write {options.target.dtype}. Leave --dtype out.")
     return output
+
+
+def _as_first_released(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Export]) -> Superseded:
+    """Laying out adds to a checkpoint's sources, so they are copied now, for a layout that is seldom needed."""
+    sources = Sources(list(checkpoint.sources.files), list(checkpoint.sources.stripes))
+
+    @functools.cache
+    def lay_out() -> Layout:
+        source = replace(checkpoint, sources=sources, warnings=[], account=Account())
+        try:
+            export = as_first_released(source, options.target, options.root, options.storage_options)
+            return format.lay_out(export.model, replace(options, config=export.config, adapters=export.adapters)).layout
+        except (CheckpointError, UsageError):  # That release refused the job, so it left no result.
+            return Layout(sources)
+
+    return Superseded(
+        lay_out,
+        "An earlier release began this export, and its result may lack files that the model's library needs, have "
+        "wrappers in its names, or have tensors cast that should keep their type.",
+    )
 
 
 def _lacks_casts(layout: Layout, model: Checkpoint, options: WriteOptions[Export]) -> bool:

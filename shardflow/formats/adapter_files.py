@@ -1,10 +1,9 @@
 """Writes LoRA adapters in PEFT's files, which go beside a result of any format."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from shardflow.checkpoint.dtypes import CASTABLE
 from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.model import Tensor
 from shardflow.checkpoint.output import Output
@@ -23,11 +22,12 @@ class Adapter:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
-def add_adapters(output: Output, builder: LayoutBuilder, adapters: Sequence[Adapter], dtype: str | None) -> None:
+def add_adapters(
+    output: Output, builder: LayoutBuilder, adapters: Sequence[Adapter], dtype_of: Callable[[Tensor], str]
+) -> None:
     for adapter in adapters:
         items = [
-            Item(key, tensor.shape, builder.whole(tensor, dtype if tensor.dtype in CASTABLE else None))
-            for key, tensor in adapter.tensors.items()
+            Item(key, tensor.shape, builder.whole(tensor, dtype_of(tensor))) for key, tensor in adapter.tensors.items()
         ]
         path, config = (posixpath.join(adapter.folder, name) for name in (WEIGHTS, CONFIG))
         add_safetensors(builder, path, items, True)

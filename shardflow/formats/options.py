@@ -1,11 +1,11 @@
 """What a format is given to read a checkpoint, and to lay one out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from shardflow.checkpoint.dtypes import CASTABLE
-from shardflow.checkpoint.model import Role, Tensor
+from shardflow.checkpoint.model import Role, SourceFile, Tensor
 from shardflow.formats.adapter_files import Adapter
 from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.options.arguments import StorageOptions
@@ -44,8 +44,14 @@ class WriteOptions(Generic[Target]):
     #: In an export: what config.json is to hold in place of the source's, and the LoRA adapters to write beside it.
     config: dict[str, Any] | None = None
     adapters: Sequence[Adapter] = ()
+    #: The names of the tensors that --dtype leaves alone.
+    kept: frozenset[str] = frozenset()
+    #: What the model's library needs beside its config and tokenizer, by path, and whether that library is diffusers.
+    library_files: Mapping[str, SourceFile | bytes] = field(default_factory=dict)
+    is_diffusers: bool = False
 
     def dtype_of(self, tensor: Tensor) -> str:
         """Return the type to write a tensor in. An export's --dtype casts the model's floating-point tensors."""
         asked = self.target.dtype if isinstance(self.target, Export) else None
-        return asked if asked and tensor.dtype in CASTABLE and tensor.role is not Role.STATE else tensor.dtype
+        is_spared = tensor.dtype not in CASTABLE or tensor.role is Role.STATE or tensor.name in self.kept
+        return asked if asked and not is_spared else tensor.dtype

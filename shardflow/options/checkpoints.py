@@ -28,6 +28,8 @@ class ExportOptions(OneOff, Writing, Budgeted, ToDestination, ReadingWeights, Ex
     def check_together(self) -> None:
         if self.with_optimizer and self.working_weights:
             raise refusal("{working_weights} reads no optimizer files, so it cannot go with {with_optimizer}.")
+        if self.with_optimizer and self.quantize:
+            raise refusal("{quantize} writes weights that no job can train, so it cannot go with {with_optimizer}.")
 
 
 @declaration

@@ -132,7 +132,19 @@ class Export:
         default="safetensors", help="The kind of files.", check=checks.lowercase, metavar="safetensors|torch"
     )
     dtype: str | None = option(
-        default=None, help="Cast the weights to this type.", check=optional(checks.float_type), metavar="fp32|bf16|fp16"
+        default=None,
+        help="Cast or dequantize to this type.",
+        check=optional(checks.float_type),
+        metavar="fp32|bf16|fp16",
+    )
+    keep_dtype: Texts = option(
+        default=(), help="Do not cast or quantize the names that match.", check=checks.patterns, metavar="PATTERN"
+    )
+    quantize: str | None = option(
+        default=None,
+        help="Write the projections as block-scaled FP8.",
+        check=optional(checks.one_of(("fp8",))),
+        metavar="fp8",
     )
     max_shard_size: Size = option(
         default="5GB", help="Start another file at this size.", check=checks.size, metavar="SIZE"
@@ -207,6 +219,12 @@ class Resuming:
 class Reshape(Resuming):
     """The checkpoint to write."""
 
+    dtype: str | None = option(
+        default=None,
+        help="Cast or dequantize a model that has no optimizer.",
+        check=optional(checks.float_type),
+        metavar="fp32|bf16|fp16",
+    )
     model_prefix: str | None = option(default=None, help="The model's key in DCP, in place of `model`.", metavar="KEY")
     optimizer_prefix: str | None = option(default=None, help="The optimizer's key in DCP.", metavar="KEY")
     format_settings: Keywords = _format_settings()

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.errors import CheckpointError, UsageError
@@ -16,6 +16,17 @@ _COLLISIONS_SHOWN = 20
 def _compile(pattern: str) -> re.Pattern[str]:
     """In a plain name a dot is a dot, so that `layers.1.` does not find `layers.10`."""
     return re.compile(re.escape(pattern) if _PLAIN.fullmatch(pattern) else pattern)
+
+
+def matching(option: str, patterns: Sequence[str], names: Collection[str]) -> list[str]:
+    """Return the names in which a pattern is found. A pattern that is found in none is refused."""
+    found: dict[str, None] = {}
+    for pattern in patterns:
+        if not (own := dict.fromkeys(filter(_compile(pattern).search, names))):
+            closest = some(difflib.get_close_matches(pattern, names, 4, 0))
+            raise CheckpointError(f"{option} '{pattern}' matches no exported name. The nearest are {closest}.")
+        found |= own
+    return list(found)
 
 
 def all_names(checkpoint: Checkpoint) -> dict[str, str]:

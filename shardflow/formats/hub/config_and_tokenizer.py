@@ -116,9 +116,13 @@ def add_model_files(
         written |= {key: value for key, value in special.items() if config and written.get(key) is None}
     if config is not None or stale:
         files[CONFIG] = as_json_file(written)
-    for name, content in files.items():
-        if isinstance(content, bytes):
-            builder.add_file(name, content)
-        else:
-            builder.copy_file(name, content)
+    add_files(builder, files)
     return written
+
+
+def add_files(builder: LayoutBuilder, files: Mapping[str, SourceFile | bytes]) -> None:
+    for path, content in files.items():
+        if isinstance(content, bytes):
+            builder.add_file(path, content)
+        else:
+            builder.copy_file(path, content)

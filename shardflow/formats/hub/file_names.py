@@ -8,13 +8,21 @@ from collections.abc import Collection
 from shardflow.checkpoint.file_names import FileNames, Series
 from shardflow.formats.hub.discovery import INDEX, set_of, shard_number
 
-_DATA = r"[^.].*\.safetensors(\.index\.json)?|pytorch_model.*\.bin(\.index\.json)?"
-_ENTRY_POINTS = r".*\.index\.json|(adapter_)?model\.safetensors|pytorch_model\.bin|trainer_state\.json"
+_DATA = r"[^.].*\.safetensors(\.index\.json)?|(diffusion_)?pytorch_model.*\.bin(\.index\.json)?"
+_ENTRY_POINTS = (
+    r".*\.index\.json|(adapter_|diffusion_pytorch_)?model\.safetensors|(diffusion_)?pytorch_model\.bin"
+    r"|trainer_state\.json"
+)
 _OPTIMIZER_FOLDER = "optimizer"
 _OPTIMIZER_FILE = re.compile(
     r"(?:(.*)/)?optimizer/(?:param_groups\.json|optimizer(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?)"
 )
-_SAFETENSORS, _TORCH = "model.safetensors", "pytorch_model.bin"
+#: For each library's torch file, the safetensors file that the library prefers to it.
+_PREFERRED = {
+    "pytorch_model.bin": "model.safetensors",
+    "diffusion_pytorch_model.bin": "diffusion_pytorch_model.safetensors",
+}
+_MODELS = {*_PREFERRED, *_PREFERRED.values()}
 
 
 class HubNames(FileNames):
@@ -39,12 +47,12 @@ class HubNames(FileNames):
             else:
                 whole.add(series)
         whole |= {series for (series, count), present in shards.items() if present >= count}
-        return whole | {(folder, _OPTIMIZER_FOLDER) for folder, kind in whole if kind in (_SAFETENSORS, _TORCH)}
+        return whole | {(folder, _OPTIMIZER_FOLDER) for folder, kind in whole if kind in _MODELS}
 
     def other_folders(self, paths: Collection[str]) -> set[str]:
         return {posixpath.join(folder, kind) for folder, kind in self.replaced_by(paths) if kind == _OPTIMIZER_FOLDER}
 
     def is_opened_instead(self, path: str, paths: Collection[str], pointers: Collection[str]) -> bool:
-        """transformers prefers safetensors to torch files."""
-        folder = posixpath.dirname(path)
-        return self.series(path) == (folder, _SAFETENSORS) and (folder, _TORCH) in self.replaced_by(paths)
+        folder, series = posixpath.dirname(path), self.series(path)
+        pairs = _PREFERRED.items()
+        return any(series == (folder, safe) and (folder, torch) in self.replaced_by(paths) for torch, safe in pairs)

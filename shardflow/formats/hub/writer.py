@@ -12,6 +12,7 @@ from shardflow.containers.torch_zip.writer import NewStorage, add_archive, pickl
 from shardflow.formats.adapter_files import add_adapters
 from shardflow.formats.hub.config_and_tokenizer import (
     CONFIG,
+    add_files,
     add_model_files,
     as_json_file,
     files_beside,
@@ -35,6 +36,8 @@ def lay_out_export(model: Checkpoint, given: WriteOptions[Export]) -> Output:
         beside.pop(CONFIG, None)
     tokenizer = (url, read_tokenizer(url, given.storage_options)) if (url := options.tokenizer) else None
     config = add_model_files(builder, given.root, beside, given.config, options.dtype, tokenizer, output.notes)
+    written = {file.path for file in builder.layout.files}
+    add_files(builder, {path: file for path, file in given.library_files.items() if path not in written})
 
     # Names that share their data stay together: torch files store it once.
     families: dict[str, list[Item]] = {}
@@ -45,8 +48,10 @@ def lay_out_export(model: Checkpoint, given: WriteOptions[Export]) -> Output:
             output.notes.append(f"{alias} is left out: config.json ties it to {name}.")
         else:
             families[name].append(families[name][0]._replace(key=alias))
-    _add_shards(builder, options.format, *FILE_NAMES[options.format], list(families.values()), options.max_shard_size)
-    add_adapters(output, builder, given.adapters, options.dtype)
+    stem, suffix = FILE_NAMES[options.format]
+    stem = "diffusion_pytorch_model" if given.is_diffusers else stem
+    _add_shards(builder, options.format, stem, suffix, list(families.values()), options.max_shard_size)
+    add_adapters(output, builder, given.adapters, given.dtype_of)
 
     if options.with_optimizer:
         _add_optimizer(model, builder, options.max_shard_size)

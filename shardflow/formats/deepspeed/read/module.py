@@ -14,6 +14,7 @@ from shardflow.containers.torch_zip.reader import Archive
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.text import some
+from shardflow.transforms.wrappers import HIDDEN
 
 _LORA = re.compile(r"(.+)\.lora_(?:embedding_)?A\.[^.]+(?:\.weight)?")
 
@@ -162,13 +163,16 @@ def _report_gaps(
     bases = [f"{match[1]}.base_layer.weight" for name in trained if (match := _LORA.fullmatch(name))]
     # Older PEFT keeps the base under the layer's own name.
     checkpoint.native.missing += [name for name in bases if not {name, name.replace(".base_layer.", ".")} & stored]
+    # The optimizer's names keep the wrapper of activation checkpointing, which the state dict's leave out.
+    unwrapped = {HIDDEN.sub("", name) for name in stored}
     missing = checkpoint.native.missing = list(dict.fromkeys(checkpoint.native.missing))
+    missing = [name for name in missing if name not in unwrapped]
     if missing:
         checkpoint.warnings.append(
             f"The checkpoint never stored these weights, so the result lacks them: {some(missing, 12)}. "
             "Any other frozen weight, such as the rest of a LoRA base, is absent too: load it from the base model."
         )
-    if unlisted := [name for name in trained if name not in views]:
+    if unlisted := [name for name in trained if name not in views and HIDDEN.sub("", name) not in views]:
         checkpoint.warnings.append(
             f"The optimizer names parameters that the state dict does not: {some(unlisted, 3)}. "
             "Their masters keep the optimizer's names."
