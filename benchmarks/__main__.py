@@ -6,12 +6,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import dask_reshape, dcp_export, flow_overhead, local, quantization, regression, remote, scale
+from benchmarks import (
+    dask_reshape,
+    dcp_export,
+    differences,
+    flow_overhead,
+    local,
+    quantization,
+    regression,
+    remote,
+    scale,
+)
 from benchmarks.rounds import Bench
 from tests.support.environment import isolate
 
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
-_COMPUTED = (quantization.quantization,)
+_COMPUTED = quantization.quantization, differences.differences
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _RELEASE = (

@@ -10,8 +10,9 @@ from shardflow.errors import CheckpointError, DestinationError, PlacementError, 
 from shardflow.version import VERSION
 
 if TYPE_CHECKING:
+    from shardflow.checking.changes import Change, Diff
     from shardflow.checking.inspection import CheckpointInfo, TensorInfo
-    from shardflow.checking.report import Difference, Verification
+    from shardflow.checking.report import Difference, NotCompared, Verification
     from shardflow.checking.validation import Validation
     from shardflow.checkpoint.topology import Topology
     from shardflow.events import notify
@@ -23,8 +24,10 @@ if TYPE_CHECKING:
     from shardflow.trainer.files import TrainerResult
     from shardflow.transfer.result import Result, ResultFile
     from shardflow.verbs.convert import export, reshape
+    from shardflow.verbs.diff import diff
     from shardflow.verbs.inspect import inspect, read_tensor
     from shardflow.verbs.migrate import migrate
+    from shardflow.verbs.open_checkpoint import open_checkpoint
     from shardflow.verbs.place import place
     from shardflow.verbs.profile import profile
     from shardflow.verbs.relaunch import relaunch
@@ -35,12 +38,15 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "Change",
     "CheckpointError",
     "CheckpointInfo",
     "DestinationError",
+    "Diff",
     "Difference",
     "MigratedFolder",
     "Migration",
+    "NotCompared",
     "Outcome",
     "Outcomes",
     "PlacedRank",
@@ -58,10 +64,12 @@ __all__ = [
     "UsageError",
     "Validation",
     "Verification",
+    "diff",
     "export",
     "inspect",
     "migrate",
     "notify",
+    "open_checkpoint",
     "place",
     "profile",
     "read_tensor",
@@ -85,12 +93,15 @@ _NAMES = {
     "relaunching.result": "RelaunchResult",
     "sweeping.report": "Outcome Outcomes",
     "trainer.files": "TrainerResult",
-    "checking.report": "Difference Verification",
+    "checking.report": "Difference NotCompared Verification",
     "checking.validation": "Validation",
     "checking.inspection": "CheckpointInfo TensorInfo",
     "migration.copying": "MigratedFolder Migration",
     "transfer.result": "Result ResultFile",
     "verbs.convert": "export reshape",
+    "checking.changes": "Change Diff",
+    "verbs.diff": "diff",
+    "verbs.open_checkpoint": "open_checkpoint",
     "verbs.inspect": "inspect read_tensor",
     "verbs.migrate": "migrate",
     "verbs.place": "place",

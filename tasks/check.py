@@ -1,8 +1,8 @@
-"""Validates one checkpoint, or verifies it against another or against its manifest."""
+"""Validates one checkpoint, verifies it against another or its manifest, or measures how it differs from another."""
 
-from shardflow.checking import comparison, validation
+from shardflow.checking import changes, comparison, validation
 from shardflow.checking.report import Verification
-from shardflow.options.jobs import Check
+from shardflow.options.jobs import Check, Diffing
 from shardflow.tasks.base import shardflow_task
 
 
@@ -14,3 +14,8 @@ def examine(check: Check) -> validation.Validation:
 @shardflow_task()
 def compare(check: Check) -> Verification:
     return comparison.verify(check)
+
+
+@shardflow_task()
+def measure_changes(job: Diffing) -> changes.Diff:
+    return changes.diff(job)

@@ -1,38 +1,36 @@
-"""Answers about a checkpoint that write nothing: its description, and one tensor's bytes."""
+"""`inspect`: a checkpoint's description from its headers, and the statistics of its tensors."""
 
-import difflib
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.layout import Layout, Slice
-from shardflow.checkpoint.model import Checkpoint, Role, Tensor
+from shardflow.checking.statistics import spreads, square_root
+from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import as_json, as_number
-from shardflow.conversion.replicas import check_replicas
 from shardflow.conversion.stages import Validated
-from shardflow.errors import CheckpointError
-from shardflow.text import MIB, some
-from shardflow.transfer.planning.reads import Buffer, plan_reads
-from shardflow.transfer.reading.checksums import check_sources
-from shardflow.transfer.reading.filling import perform_reads
-
-_BYTES_IN_FLIGHT = 64 * MIB
+from shardflow.transfer.reading.scanning import Row, Side
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`role` is `master`, `weight`, `frozen`, `buffer`, or an optimizer state's name such as `exp_avg`."""
+    """`role` is `master`, `weight`, `frozen`, `buffer`, or an optimizer state's name such as `exp_avg`.
+
+    The fields from `norm` on are None without `stats`. They leave out vocabulary padding, and the first three are those
+    of the finite values.
+    """
 
     name: str
     role: str
     dtype: str
     shape: tuple[int, ...]
     size: int
+    norm: float | None = None
+    min: float | None = None
+    max: float | None = None
+    zeros: int | None = None
+    non_finite: int | None = None
 
 
 @dataclass(frozen=True)
@@ -101,34 +99,21 @@ def describe(validated: Validated) -> CheckpointInfo:
     )
 
 
-def read_bytes(validated: Validated, name: str, role: str | None) -> tuple[Buffer, str, tuple[int, ...]]:
-    """One whole tensor's bytes, type and shape. Vocabulary padding is left out, as in an export."""
-    checkpoint, root = validated.checkpoint, validated.discovered.root
-    tensor = _find(checkpoint, checkpoint.aliases.get(name, name), role)
-    own = [one for one in checkpoint.replicas if (one[0].name, one[0].kind) == (tensor.name, tensor.kind)]
-    check_replicas(replace(checkpoint, replicas=own), root)
-    shape = checkpoint.unpadded_shape(tensor)
-    buffer = np.empty(math.prod(shape) * itemsize(tensor.dtype), np.uint8)
-    layout = Layout(checkpoint.sources, [tensor])
-    wanted = [Slice(0, 0, 0, math.prod(shape), tensor.dtype)] if buffer.size else []
-    reads = plan_reads(layout, wanted, root, _BYTES_IN_FLIGHT)
-    spans = perform_reads(layout, reads, root, buffer, np.empty(_BYTES_IN_FLIGHT, np.uint8))
-    check_sources(checkpoint.sources, spans, root)
-    return buffer, tensor.dtype, shape
-
-
-def _find(checkpoint: Checkpoint, name: str, role: str | None) -> Tensor:
-    copies = {tensor.kind: tensor for tensor in checkpoint.tensors.values() if tensor.name == name}
-    if not copies:
-        close = difflib.get_close_matches(name, [*checkpoint.state_dict(), *checkpoint.aliases])
-        hint = f"Did you mean {some(close)}?" if close else "`shardflow inspect` lists its tensors."
-        raise CheckpointError(f"{checkpoint.url} has no tensor {name}. {hint}")
-    # Without a split rule, even a working weight is only one rank's shard.
-    if role not in (Role.WEIGHT, Role.FROZEN, Role.BUFFER) or checkpoint.topology.tp > 1:
-        checkpoint.require_masters()
-    if role is None:
-        return checkpoint.state_dict()[name]
-    if role not in copies:
-        checkpoint.require_optimizer()
-        raise CheckpointError(f"{checkpoint.url} has no {role} for {name}, only: {some(copies)}.")
-    return copies[role]
+def with_stats(info: CheckpointInfo, validated: Validated, memory: int, workers: int | None) -> CheckpointInfo:
+    """Read every tensor once, and add its statistics to the checkpoint's description."""
+    checkpoint = validated.checkpoint
+    checkpoint.require_masters()
+    rows = [Row((tensor,), math.prod(checkpoint.unpadded_shape(tensor))) for tensor in checkpoint.tensors.values()]
+    found = spreads(Side(checkpoint.sources, validated.discovered.root), rows, memory, workers)
+    tensors = (
+        replace(
+            tensor,
+            norm=square_root(spread.squares),
+            min=spread.least if spread.least <= spread.most else None,
+            max=spread.most if spread.least <= spread.most else None,
+            zeros=spread.zeros,
+            non_finite=spread.non_finite,
+        )
+        for tensor, spread in zip(info.tensors, found, strict=True)
+    )
+    return replace(info, tensors=tuple(tensors))

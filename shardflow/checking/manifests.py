@@ -1,9 +1,9 @@
 """`verify` with one argument: every file under a folder against the manifest that lists it."""
 
 import posixpath
-import time
 
-from shardflow.checking.report import Difference, Verification, conclude
+from shardflow.checking.files import skip_files
+from shardflow.checking.report import Difference, Tally, Verification
 from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.checkpoint.model import SourceFile
 from shardflow.checkpoint.pointers import read_pointer
@@ -13,7 +13,7 @@ from shardflow.formats.registry import file_roles
 from shardflow.options.jobs import Check
 from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store, is_inside
 from shardflow.storage.urls import open_store
-from shardflow.text import counted, natural_key, some
+from shardflow.text import some
 from shardflow.threads import in_parallel
 from shardflow.transfer.progress import Progress
 from shardflow.transfer.publishing.manifest import ManifestFile, load_manifest, placed
@@ -22,7 +22,7 @@ from shardflow.transfer.reading.tree import list_tree
 
 
 def verify_manifests(check: Check) -> Verification:
-    started, store = time.monotonic(), open_store(check.source.url, check.source.options)
+    tally, store = Tally(), open_store(check.source.url, check.source.options)
     if tag := check.source.reading.tag:
         if not is_inside(tag):
             raise CheckpointError(f"The tag {tag!r} is not the name of a folder in {store.url()}.")
@@ -38,9 +38,8 @@ def verify_manifests(check: Check) -> Verification:
         for path, file in placed(manifest, folder).items():
             listed.setdefault(path, []).append(file)
 
-    notes = []
-    if outside := [posixpath.basename(path) for path in listed if not is_inside(path)]:
-        notes.append(f"These belong in the folder above, and were not checked: {some(outside)}.")
+    outside = [posixpath.basename(path) for path in listed if not is_inside(path)]
+    skip_files(tally, outside, "they belong in the folder above")
     differences, moved = _check_pointers(store, tree)
     due = {path: files for path, files in listed.items() if is_inside(path) and path not in moved}
     differences += _check_files(store, due, present, check)
@@ -55,10 +54,13 @@ def verify_manifests(check: Check) -> Verification:
             file_roles().shadowing(own, near) if manifest.verb != "migrate" else []
         )
         strangers += [path for path in mixed_up if path not in listed and path not in moved]
+        for path, left in manifest.left_out.items():
+            if (path := posixpath.join(folder, path)) not in folders:
+                differences.append(Difference(path, f"{path} was left out of the copy of {left.source}. {left.reason}"))
         if manifest.incomplete:
             lacking = f"{store.url(folder)} is not a whole checkpoint: {some(manifest.incomplete, 3)}"
             if manifest.weights_only:
-                notes.append(lacking)
+                tally.notes.append(lacking)
             else:
                 differences.append(Difference(folder, lacking))
     differences += [
@@ -68,10 +70,10 @@ def verify_manifests(check: Check) -> Verification:
     for folder, listing in tree.items():
         if STATE_FOLDER in listing.folders and folder not in folders and not format_of(listing):
             differences.append(Difference(folder, f"A run into {store.url(folder)} has not finished."))
-    if others := sorted(set(unlisted) - set(strangers), key=natural_key):
-        notes.append(f"No manifest lists {counted(len(others), 'file')}, left unchecked: {some(others)}.")
+    skip_files(tally, set(unlisted) - set(strangers), "no manifest lists them")
+    tally.differences += differences
     size = sum(files[0].size for files in due.values())
-    return conclude(store.url(), None, differences, notes, started, files=len(due), size=size)
+    return tally.conclude(store.url(), None, files=len(due), size=size)
 
 
 def _no_manifest(store: Store, tree: dict[str, Listing]) -> CheckpointError:

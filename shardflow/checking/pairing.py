@@ -1,149 +1,114 @@
-"""Which tensor of one checkpoint stands for which of another, and what the headers alone show to differ."""
+"""The pairs of tensors that `verify` reads, and what the headers alone show to differ."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass
 
-from shardflow.checking.report import Difference
+from shardflow.checking.matching import WEIGHT, WORKING, Matcher
+from shardflow.checking.opening import Opened
+from shardflow.checking.report import Tally
 from shardflow.checkpoint.dtypes import CASTABLE, itemsize
-from shardflow.checkpoint.model import Checkpoint, Role, Tensor
-from shardflow.checkpoint.values import as_json, as_number
-from shardflow.text import counted, some
-
-_WEIGHT = "weight"
+from shardflow.checkpoint.model import Role, Tensor
+from shardflow.text import counted
 
 
 @dataclass
 class Pair:
-    """`shape` leaves vocabulary padding out. The tensor at `original` is cast to the other's type."""
+    """Two tensors that should be equal. `shape` leaves vocabulary padding out."""
 
     name: str
     role: str
     tensors: tuple[Tensor, Tensor]
     shape: tuple[int, ...]
-    original: int
+    #: The sides that may be cast to the other's type. The tensors are equal if one of these casts makes them so.
+    originals: tuple[int, ...] = (0,)
+    #: Why the two may rightly differ. If they do, they are listed with this reason as not compared.
+    excuse: str | None = None
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
 
 
-@dataclass
 class Pairing:
-    """`derived` is the side that is known to be an export of the other, if one is."""
+    """Pairs the tensors of the model and the optimizer. `add` takes any others."""
 
-    sides: tuple[Checkpoint, Checkpoint]
-    derived: int | None
-    pairs: list[Pair] = field(default_factory=list)
-    differences: list[Difference] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, sides: tuple[Opened, Opened], tally: Tally) -> None:
+        self.sides, self.tally = sides, tally
+        self.pairs: list[Pair] = []
+        self._matcher = Matcher(sides)
+        self._match(WEIGHT)
+        self._match_states()
+        self._match_working_weights()
+        for side in sides:
+            tally.skip(side.model.differing, f"they differ by rank in {side.url}, and rank 0's stood in", tensor=True)
 
-    def __post_init__(self) -> None:
-        self._held = [_held(side) for side in self.sides]
-        self._seen: set[tuple[Tensor, Tensor]] = set()
-        self._match(_WEIGHT)
-        if all(held["working weight"] for held in self._held):
-            self._match("working weight", optional=True)
-        self._match_optimizers()
-        casts: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for pair in self.pairs:
-            if (dtypes := (pair.tensors[pair.original].dtype, pair.tensors[1 - pair.original].dtype))[0] != dtypes[1]:
-                casts[dtypes].append(pair.name)
-        for (old, new), names in casts.items():
-            self.notes.append(f"{counted(len(names), 'tensor')} in {old} had to be cast to {new} for the comparison.")
-
-    def _find(self, side: int, role: str, name: str) -> Tensor | None:
-        """Under any of the names that either side ties together."""
-        held = self._held[side].get(role, {})
-        names = {name}
-        for _ in self.sides:
-            for aliases in (checkpoint.aliases for checkpoint in self.sides):
-                names |= {other for tie in aliases.items() if names.intersection(tie) for other in tie}
-        own = self.sides[side].aliases.get(name, name)
-        return held.get(own) or next((held[other] for other in sorted(names) if other in held), None)
-
-    def _match(self, role: str, optional: bool = False) -> None:
-        names = [name for held in self._held for name in held.get(role, ())]
-        if role == _WEIGHT:
-            names += [alias for side in self.sides for alias in side.aliases]
-        for name in dict.fromkeys(names):
-            first, second = self._find(0, role, name), self._find(1, role, name)
-            if first and second:
-                self._add(name, role, first, second)
-            elif not optional and (first or second):
-                self._differ(name, role, f"is only in {self.sides[0 if first else 1].url}")
-
-    def _differ(self, name: str, role: str, how: str) -> None:
-        self.differences.append(Difference(name, f"{name} ({role}) {how}.", role))
-
-    def _add(self, name: str, role: str, *tensors: Tensor) -> None:
-        first, second = tensors
-        if (first, second) in self._seen:
-            return
-        self._seen.add((first, second))
-        known = [side.unpadded_rows.get(tensor.name) for side, tensor in zip(self.sides, tensors, strict=True)]
-        shapes = [
-            (min(rows, tensor.shape[0]), *tensor.shape[1:]) if rows and tensor.shape else tensor.shape
-            for tensor, rows in zip(tensors, (known[0] or known[1], known[1] or known[0]), strict=True)
-        ]
+    def add(self, name: str, role: str, first: Tensor, second: Tensor, excuse: str | None = None) -> None:
+        tensors = first, second
+        shapes = self._matcher.shapes(first, second)
         if shapes[0] != shapes[1]:
-            self._differ(name, role, f"has the shape {list(shapes[0])} against {list(shapes[1])}")
+            how = f"has the shape {list(shapes[0])} against {list(shapes[1])}"
         elif first.dtype != second.dtype and not {first.dtype, second.dtype} <= CASTABLE:
-            self._differ(name, role, f"has the type {first.dtype} against {second.dtype}")
+            how = f"has the type {first.dtype} against {second.dtype}"
         else:
-            wider = int(itemsize(second.dtype) > itemsize(first.dtype))
-            original = wider if self.derived is None else 1 - self.derived
-            self.pairs.append(Pair(name, role, (first, second), shapes[0], original))
-
-    def _match_optimizers(self) -> None:
-        for side in self.sides:
-            if side.optimizer_problem and side.with_role(Role.MASTER, Role.STATE):
-                self.notes.append(f"The optimizer's state was not compared. {side.optimizer_problem}")
-                return
-        has = [not side.optimizer_problem and bool(side.with_role(Role.STATE) or side.scalars) for side in self.sides]
-        if has[0] != has[1]:
-            self.notes.append(f"Only the weights were compared: {self.sides[has.index(False)].url} holds no optimizer.")
-        if not all(has):
+            self.pairs.append(Pair(name, role, tensors, shapes[0], self._originals(tensors), excuse))
             return
-        for state in dict.fromkeys(tensor.state for side in self.sides for tensor in side.with_role(Role.STATE)):
-            self._match(state)
-        first, second = map(_settings, self.sides)
-        differing: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for name in (name for name in first if name in second):
-            for key in (key for key in first[name] if key in second[name]):
-                if first[name][key] != second[name][key]:
-                    differing[key, f"{first[name][key]} against {second[name][key]}"].append(name)
-        self.differences += [
-            Difference(key, f"The optimizer's {key} is {values}, for {some(names, 3)}.", "optimizer")
-            for (key, values), names in differing.items()
-        ]
+        if excuse:
+            self.tally.skip([name], excuse, tensor=True)
+        else:
+            self.tally.differ(name, role, how)
 
+    def note_casts(self) -> None:
+        casts = Counter(
+            (pair.tensors[at].dtype, pair.tensors[1 - at].dtype)
+            for pair in self.pairs
+            for at in pair.originals[:1]
+            if pair.tensors[0].dtype != pair.tensors[1].dtype and not pair.excuse
+        )
+        for (old, new), count in sorted(casts.items()):
+            self.tally.notes.append(f"{counted(count, 'tensor')} in {old} had to be cast to {new} for the comparison.")
 
-def _held(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
-    """Tensors by what they stand for and by name. `weight` is the most precise copy."""
-    best = checkpoint.state_dict()
-    copies = {tensor.name: tensor for tensor in checkpoint.with_role(Role.WEIGHT) if best[tensor.name] != tensor}
-    held = {_WEIGHT: best, "working weight": copies}
-    for tensor in checkpoint.with_role(Role.STATE):
-        held.setdefault(tensor.state, {})[tensor.name] = tensor
-    return held
+    def _originals(self, tensors: tuple[Tensor, Tensor]) -> tuple[int, ...]:
+        """Which side is cast to the other's type. Its place among the arguments plays no part."""
+        if tensors[0].dtype == tensors[1].dtype:
+            return (0,)
+        narrow, wide = sorted((0, 1), key=lambda at: (itemsize(tensors[at].dtype), tensors[at].dtype))
+        for at, (side, other) in enumerate((self.sides, self.sides[::-1])):
+            if side.exported_dtype and side.exported_dtype(tensors[at]) != tensors[1 - at].dtype:
+                return (narrow,)  # The export was not to round it, so the values must be the same.
+            if (other.is_result and other.is_export) or (other.is_plain_files and not side.is_plain_files):
+                return (at,)
+        return (wide,) if itemsize(tensors[narrow].dtype) < itemsize(tensors[wide].dtype) else (narrow, wide)
 
+    def _match(self, role: str, lacking: str | None = None) -> None:
+        """A tensor that only one side has is a difference, unless `lacking` says why the other may lack it."""
+        for name, first, second in self._matcher.matches(role):
+            if first and second:
+                self.add(name, role, first, second)
+            elif lacking:
+                self.tally.skip([f"{role}/{name}"], lacking, tensor=True)
+            else:
+                self.tally.differ(name, role, f"is only in {self.sides[0 if first else 1].url}")
 
-def _settings(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    """Each parameter's numbers: its group's settings, and its step count."""
-    settings = {}
-    for group in checkpoint.groups:
-        for name in group.names:
-            values = {**(group.settings or {}), **checkpoint.scalars.get(name, {})}
-            numbers = {key: _numbers(value) for key, value in values.items() if key != "params"}
-            settings[name] = {key: value for key, value in numbers.items() if value is not None}
-    return settings
+    def _match_states(self) -> None:
+        urls = sorted(side.url for side in self.sides if side.model.optimizer_problem)
+        lacking = f"the optimizer in {urls[0]} cannot be read" if urls else None
+        has = [bool(side.model.with_role(Role.STATE) or side.model.scalars) for side in self.sides]
+        if has[0] != has[1] and not lacking:
+            lacking = f"{self.sides[has.index(False)].url} holds no optimizer"
+        for state in sorted({tensor.state for side in self.sides for tensor in side.model.with_role(Role.STATE)}):
+            self._match(state, lacking)
 
-
-def _numbers(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        numbers = list(map(_numbers, value))
-        return None if None in numbers else numbers
-    number = as_number(value)
-    return None if number is None else as_json(number)
+    def _match_working_weights(self) -> None:
+        """Where only one side keeps a copy beside its master, the copy should be a cast of the other's master."""
+        for name, first, second in self._matcher.matches(WORKING):
+            own, other = self.sides if first else self.sides[::-1]
+            master = self._matcher.find(1 if first else 0, WEIGHT, name)
+            only = f"only {own.url} keeps working weights beside its masters"
+            if first and second:
+                self.add(name, WORKING, first, second)
+            elif master and not other.is_plain_files:
+                excuse = f"{only}, and these are no casts of the masters"
+                self.add(f"{Role.WEIGHT}/{name}", WORKING, first or master, second or master, excuse)
+            else:
+                self.tally.skip([f"{Role.WEIGHT}/{name}"], only, tensor=True)

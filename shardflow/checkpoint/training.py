@@ -32,6 +32,10 @@ class TrainingState:
     values: Leaves = field(default_factory=dict)
     #: Where those differ from rank to rank. `values` has rank 0's.
     differing: list[KeyPath] = field(default_factory=list)
+    #: The other ranks' own values, for `verify`, under keys that are the same at one topology. It may hold `PerRank`.
+    other_ranks: dict[str, Any] = field(default_factory=dict)
+    #: The state of a loss scaler that is not among `values`, for `verify`.
+    loss_scaler: Any = None
     #: In words, the state that only the checkpoint's own format can store, such as "DeepSpeed's loss scaler".
     not_portable: list[str] = field(default_factory=list)
 

@@ -1,5 +1,6 @@
 """The commands that describe and convert a checkpoint."""
 
+import contextlib
 import logging
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,7 @@ from shardflow.cli import output
 from shardflow.cli.commands import Json, Parameters, command
 from shardflow.cli.running import run_verb
 from shardflow.options.checkpoints import ExportOptions, InspectOptions, ReshapeOptions
-from shardflow.text import counted, format_size
+from shardflow.text import counted, format_size, some
 
 if TYPE_CHECKING:
     from shardflow import CheckpointInfo, Result
@@ -43,7 +44,10 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a checkpoint from its headers."""
-    info = shardflow.inspect(**parameters)
+    from shardflow.cli.progress import showing_progress
+
+    with showing_progress("inspect") if parameters["stats"] else contextlib.nullcontext():
+        info = shardflow.inspect(**parameters)
     for warning in info.warnings:
         logging.getLogger("shardflow").warning(warning)
     if as_json:
@@ -104,6 +108,9 @@ def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:
     output.show_table([(label, str(value)) for label, value in facts.items() if value is not None])
     output.show("Size by role")
     output.show_table([(role, format_size(size)) for role, size in info.size_by_role.items()])
+    if any(tensor.zeros is not None for tensor in info.tensors):
+        _show_stats(info)
+        return
     rows: dict[str, list[str]] = {}
     for tensor in info.tensors:
         row = rows.setdefault(tensor.name, [tensor.name, str(list(tensor.shape)), tensor.dtype, ""])
@@ -111,3 +118,16 @@ def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:
     ties = [[alias, "", "", f"tied to {name}"] for alias, name in info.aliases.items()]
     output.show("Tensors")
     output.show_table([*rows.values(), *ties], None if all_tensors else _ROWS_SHOWN, "--all lists them")
+
+
+def _show_stats(info: "CheckpointInfo") -> None:
+    """Every tensor is listed, since reading them all took long and any one may be the odd one."""
+    rows = [("name", "role", "shape", "type", "norm", "min", "max", "zeros", "non-finite")]
+    for one in info.tensors:
+        norm, least, most = ("" if number is None else f"{number:.4g}" for number in (one.norm, one.min, one.max))
+        counts = f"{one.zeros:,}", f"{one.non_finite:,}"
+        rows.append((one.name, one.role, str(list(one.shape)), one.dtype, norm, least, most, *counts))
+    output.show("Tensors")
+    output.show_table(rows)
+    if odd := [f"{one.name} ({one.role})" for one in info.tensors if one.non_finite]:
+        output.show(f"These hold NaN or Inf: {some(odd)}.")

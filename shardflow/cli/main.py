@@ -36,6 +36,7 @@ _COMMANDS = {
             "verify",
             "Compare two checkpoints of any layout tensor by tensor, or one folder with its manifest.",
         ),
+        ("diff", "diff", "Show which tensors moved between two checkpoints of one model, and by how much."),
     ],
     "Prepare the next run": [
         ("profile", "profile", "Report where each step's time went, and which rank held the others up."),

@@ -21,8 +21,12 @@ def verify(parameters: Parameters, as_json: Json = False) -> None:
 def show(result: "Verification") -> None:
     size = format_size(result.size)
     if result.equal and result.destination:
-        tensors = counted(result.tensors, "tensor")
-        output.show(f"{result.source} and {result.destination} are equal: {tensors}, {size} read.")
+        both, amount = f"{result.source} and {result.destination}", f"{counted(result.tensors, 'tensor')}, {size} read"
+        if result.complete:
+            output.show(f"{both} are equal: {amount}.")
+        else:
+            output.show(f"{both} are equal in what was compared ({amount}), but some tensors were not compared.")
     elif result.equal:
-        output.show(f"{result.source} matches its manifest: {counted(result.files, 'file')}, {size}.")
+        limit = "" if result.complete else ", but some files that may hold tensors were not compared"
+        output.show(f"{result.source} matches its manifest: {counted(result.files, 'file')}, {size}{limit}.")
     output.show_notes(result.notes, result.flow_run)

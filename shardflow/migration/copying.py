@@ -11,6 +11,7 @@ from typing import Literal
 from shardflow.errors import CheckpointError
 from shardflow.formats.registry import file_roles
 from shardflow.migration.folders import Folder
+from shardflow.migration.left_out import record_left_out
 from shardflow.migration.mirror import Mirror
 from shardflow.migration.pointers import Pointer
 from shardflow.migration.survey import Survey
@@ -70,6 +71,8 @@ def copy_all(surveyed: Surveyed, carry_out: Callable[[Partitioned], Result]) -> 
             copying.copy_folder(at)
         copying.copy_pointers(at.folder)
     copying.write_awaited_pointers()
+    if not job.dry_run:
+        record_left_out(surveyed, {path: folder.reason for path, folder in done.items()})
     written = copying.moved or any(folder.status == "written" for folder in done.values())
     result = Migration(
         status="planned" if job.dry_run else "written" if written else "unchanged",

@@ -144,6 +144,7 @@ class Mirror(Partitioned):
             weights_only=survey.result.weights_only,
             awaited_by=survey.awaited_by,
             pointers=before.pointers if before else {},
+            left_out=before.left_out if before else {},
         )
 
     def seal(self, manifest: Manifest) -> None:

@@ -118,11 +118,17 @@ class Pointer:
 
     def _record(self, store: Store) -> None:
         file = store.stat(MANIFEST_NAME)
-        source = ManifestSource(self.source.url(), "", [], SourceChecks())
-        empty = Manifest(MANIFEST_VERSION, VERSION, "migrate", "", source, {}, "", [], [], [])
-        manifest = read_manifest(store, "") if file else empty
-        if manifest and manifest.verb == "migrate":
+        if manifest := manifest_for_records(store, file, self.source.url()):
             pointers = (manifest.pointers or {}) | {self.name: WrittenPointer(self.content, self.seen)}
             ownership.put(
                 store, MANIFEST_NAME, encode_manifest(msgspec.structs.replace(manifest, pointers=pointers)), file
             )
+
+
+def manifest_for_records(store: Store, file: Entry | None, source: str) -> Manifest | None:
+    """The migration's manifest in `file`, or an empty one if there is no file. Any other has no room for records."""
+    if file is None:
+        origin = ManifestSource(source, "", [], SourceChecks())
+        return Manifest(MANIFEST_VERSION, VERSION, "migrate", "", origin, {}, "", [], [], [])
+    manifest = read_manifest(store, "")
+    return manifest if manifest and manifest.verb == "migrate" else None

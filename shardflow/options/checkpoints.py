@@ -2,19 +2,26 @@
 
 from shardflow.options.arguments import Address, OptionalAddress
 from shardflow.options.checks import folder_name, location, optional
-from shardflow.options.common import BetweenStores, Budgeted, FromSource, OneOff, ToDestination, Writing
+from shardflow.options.common import BetweenStores, Budgeted, Computing, FromSource, OneOff, ToDestination, Writing
 from shardflow.options.errors import refusal
 from shardflow.options.fields import declaration, option
 from shardflow.options.formats import Export, ReadingValues, ReadingWeights, Reshape
 
 
 @declaration
-class InspectOptions(FromSource, ReadingWeights):
-    """The options of `inspect`."""
+class OpenOptions(FromSource, ReadingWeights):
+    """The options of `open_checkpoint`."""
 
 
 @declaration
-class ReadTensorOptions(InspectOptions):
+class InspectOptions(Computing, OpenOptions):
+    """The options of `inspect`."""
+
+    stats: bool = option(default=False, help="Read every tensor, for its norm, range, zeros and non-finite values.")
+
+
+@declaration
+class ReadTensorOptions(OpenOptions):
     """The options of `read_tensor`."""
 
     name: str = option(help="The tensor's name, as an export would have it.", kw_only=False)
@@ -86,6 +93,25 @@ class VerifyOptions(OneOff, Budgeted, BetweenStores, ReadingWeights):
     hf: OptionalAddress = option(
         default=None,
         help="The mapping file that B was exported with.",
+        check=optional(location),
+        metavar="FILE",
+        names="file or preset",
+    )
+
+
+@declaration
+class DiffOptions(OneOff, Computing, BetweenStores, ReadingWeights):
+    """The options of `diff`."""
+
+    source: Address = option(
+        help="The earlier checkpoint: a path or a URL.", check=location, metavar="A", noun="The source", kw_only=False
+    )
+    destination: Address = option(
+        help="The later checkpoint.", check=location, metavar="B", noun="The destination", kw_only=False
+    )
+    hf: OptionalAddress = option(
+        default=None,
+        help="The mapping file that one side was exported with.",
         check=optional(location),
         metavar="FILE",
         names="file or preset",

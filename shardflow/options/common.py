@@ -1,5 +1,7 @@
 """The groups of options that say where a verb reads and writes, and how it runs."""
 
+from typing import Any
+
 from shardflow.options import checks, defaults
 from shardflow.options.arguments import Address, Keywords, Size
 from shardflow.options.fields import Options, group, option
@@ -63,17 +65,34 @@ class Parallel:
     )
 
 
-@group
-class Budgeted(Parallel):
-    """A verb that holds tensor data."""
-
-    memory: Size = option(
+def _memory() -> Any:
+    return option(
         default=defaults.MEMORY,
         help="The most tensor data to hold at once.",
         check=checks.size,
         metavar="SIZE",
         panel=RUNNING,
     )
+
+
+@group
+class Budgeted(Parallel):
+    """A verb that holds tensor data."""
+
+    memory: Size = _memory()
+
+
+@group
+class Computing:
+    """A verb that only reads tensors and computes with them, and so can keep every core busy."""
+
+    workers: int | None = option(
+        default=None,
+        help="Threads to read and compute in. The default is one for each core.",
+        check=checks.optional(checks.positive),
+        panel=RUNNING,
+    )
+    memory: Size = _memory()
 
 
 @group

@@ -5,9 +5,10 @@ from typing import Any
 
 from shardflow.options.arguments import Location, StorageOptions
 from shardflow.options.checkpoints import (
+    DiffOptions,
     ExportOptions,
-    InspectOptions,
     MigrateOptions,
+    OpenOptions,
     ReshapeOptions,
     ValidateOptions,
     VerifyOptions,
@@ -29,7 +30,7 @@ class Source:
     @classmethod
     def of(cls, source: Location, **options: Any) -> "Source":
         """The source that `inspect` would read, given these arguments."""
-        return source_in(InspectOptions(source, **options))
+        return source_in(OpenOptions(source, **options))
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,17 @@ class Check:
     hf: str | None = None
 
 
+@dataclass(frozen=True)
+class Diffing:
+    """A `diff` from `source` to `other`. Without `workers` it takes every core."""
+
+    source: Source
+    other: Source
+    workers: int | None
+    memory: int
+    hf: str | None
+
+
 def source_in(options: FromSource) -> Source:
     return Source(options.source, part_of(options, Reading), options.source_options)
 
@@ -83,3 +95,8 @@ def check_for(options: ValidateOptions | VerifyOptions) -> Check:
     if isinstance(options, VerifyOptions) and options.destination is not None:
         other = Source(options.destination, Reading(), options.destination_options)
     return part_of(options, Check, source=source_in(options), other=other)
+
+
+def diffing_for(options: DiffOptions) -> Diffing:
+    other = Source(options.destination, Reading(), options.destination_options)
+    return part_of(options, Diffing, source=source_in(options), other=other)

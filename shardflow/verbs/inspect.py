@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from shardflow.checking.inspection import CheckpointInfo, describe, read_bytes
+from shardflow.checking.inspection import CheckpointInfo, describe, with_stats
 from shardflow.conversion import stages
-from shardflow.options.checkpoints import InspectOptions, ReadTensorOptions
+from shardflow.options.checkpoints import InspectOptions, OpenOptions, ReadTensorOptions
 from shardflow.options.jobs import source_in
 from shardflow.verbs.dispatch import verb
+from shardflow.verbs.open_checkpoint import OpenCheckpoint
 
 if TYPE_CHECKING:
     import torch
@@ -14,19 +15,17 @@ if TYPE_CHECKING:
 
 @verb(InspectOptions)
 def inspect(options: InspectOptions) -> CheckpointInfo:
-    """Describe a checkpoint from its headers."""
-    return describe(_open(options))
+    """Describe a checkpoint from its headers. With `stats`, also read every tensor for its statistics."""
+    validated = _open(options)
+    info = describe(validated)
+    return with_stats(info, validated, options.memory, options.workers) if options.stats else info
 
 
 @verb(ReadTensorOptions)
 def read_tensor(options: ReadTensorOptions) -> "torch.Tensor":
     """Read one whole tensor: what an export would hold under `name`, or a `role` such as `exp_avg`."""
-    data, dtype, shape = read_bytes(_open(options), options.name, options.role)
-    import torch
-
-    kind = getattr(torch, dtype)
-    return torch.from_numpy(data).view(kind).reshape(shape) if data.size else torch.empty(shape, dtype=kind)
+    return OpenCheckpoint(_open(options)).get_tensor(options.name, options.role)
 
 
-def _open(options: InspectOptions) -> stages.Validated:
+def _open(options: OpenOptions) -> stages.Validated:
     return stages.validate(stages.discover(source_in(options)))

@@ -114,7 +114,7 @@ def test_a_command_runs_as_it_is_printed(command, desk, s3_endpoint):
         shardflow.export(LLAMA, source)
     elif verb != "place":
         put(source_for(command, desk / "made"), source)
-    if verb == "verify" and rest:
+    if verb in ("verify", "diff") and rest:
         shardflow.export(source, rest[0])
     if "--baseline" in given:
         shardflow.profile(GLOO, given["--baseline"])

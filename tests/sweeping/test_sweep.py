@@ -279,6 +279,7 @@ def test_a_sweep_of_post_training_does_only_the_missing_steps(server, tmp_path):
         ("sweep", "global_step3/model.safetensors"),
         ("validate", None),
         ("verify", None),
+        ("diff", None),
     ],
 )
 def test_an_example_runs_and_prints_its_result(example, written, server, tmp_path, monkeypatch):
@@ -286,7 +287,7 @@ def test_an_example_runs_and_prints_its_result(example, written, server, tmp_pat
 
     from shardflow.cli.main import app
 
-    if example == "verify":
+    if example in ("verify", "diff"):
         shardflow.export(root_of(CASE), tmp_path, prefect=False)
     for name, value in {"SOURCE": root_of(CASE), "TRACES": TRACES, "CLUSTER": CLUSTER, "DESTINATION": tmp_path}.items():
         monkeypatch.setenv(name, str(value))

@@ -51,6 +51,13 @@ class WrittenPointer(msgspec.Struct):
     replaces: Entry | None = None
 
 
+class LeftOut(msgspec.Struct):
+    """A folder that a migration from `source` could not copy."""
+
+    source: str
+    reason: str
+
+
 class Manifest(msgspec.Struct, omit_defaults=True):
     """Paths are relative to the destination. The manifest itself lies in `folder`."""
 
@@ -73,6 +80,8 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     awaited_by: dict[str, bytes] = {}
     #: The pointers that migrations wrote in this folder, by name. None where the first release kept no record.
     pointers: dict[str, WrittenPointer] | None = None
+    #: The folders under this one that migrations left out, by path.
+    left_out: dict[str, LeftOut] = {}
 
     @property
     def sources(self) -> list[ManifestSource]:

@@ -51,9 +51,17 @@ def scan(
     memory: int,
     workers: int,
     progress: Progress | None = None,
+    block: int | None = None,
 ) -> dict[int, list[Value]]:
-    """`look` gets a row's index, an element's, and each side's bytes from there. Returns what it saw, in order."""
-    size = max(memory // (workers * (len(sides) + 1)), 4 * _ALIGNMENT)
+    """`look` gets a row's index, an element's, and each side's bytes from there. Returns what it saw, in order.
+
+    With `block`, each call gets that many elements or a row's last ones, whatever the memory and the workers.
+    """
+    least = 4 * _ALIGNMENT
+    if block:
+        least = max([least, *(_aligned(min(block, row.count) * row.widest) for row in rows)])
+        workers = max(min(workers, memory // (least * (len(sides) + 1))), 1)
+    size, step = max(memory // (workers * (len(sides) + 1)), least), block or _ELEMENTS_AT_ONCE
     size = min(size, sum(_aligned(row.count * row.widest) for row in rows) + _ALIGNMENT)
     layouts = [Layout(side.sources, [row.tensors[index] for row in rows]) for index, side in enumerate(sides)]
     local = threading.local()
@@ -69,8 +77,8 @@ def scan(
         seen = []
         for row, start, stop, at in window:
             widths = [itemsize(tensor.dtype) for tensor in rows[row].tensors]
-            for first in range(0, stop - start, _ELEMENTS_AT_ONCE):
-                last = min(first + _ELEMENTS_AT_ONCE, stop - start)
+            for first in range(0, stop - start, step):
+                last = min(first + step, stop - start)
                 data = [buffer[at + first * w : at + last * w] for buffer, w in zip(buffers, widths, strict=True)]
                 if (value := look(row, start + first, data)) is not None:
                     seen.append((row, value))
@@ -79,7 +87,7 @@ def scan(
         return seen
 
     by_row: dict[int, list[Value]] = {}
-    for seen in in_parallel(read, _windows(rows, size), workers):
+    for seen in in_parallel(read, _windows(rows, size, block or 1), workers):
         for row, value in seen:
             by_row.setdefault(row, []).append(value)
     return by_row
@@ -93,17 +101,18 @@ def _aligned(size: int) -> int:
     return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
 
-def _windows(rows: Sequence[Row], size: int) -> Iterator[list[tuple[int, int, int, int]]]:
-    """Each piece is a row, a start and a stop in it, and its position in the buffers."""
+def _windows(rows: Sequence[Row], size: int, block: int) -> Iterator[list[tuple[int, int, int, int]]]:
+    """Each piece is a row, a start and a stop in it, and its position in the buffers. Rows are cut between blocks."""
     window: list[tuple[int, int, int, int]] = []
     filled = 0
     for index, row in enumerate(rows):
         start = 0
         while start < row.count:
-            if size - filled < row.widest:
+            if size - filled < min(block, row.count - start) * row.widest:
                 yield window
                 window, filled = [], 0
-            stop = min(row.count, start + (size - filled) // row.widest)
+            room = (size - filled) // row.widest
+            stop = row.count if start + room >= row.count else start + room // block * block
             window.append((index, start, stop, filled))
             start, filled = stop, filled + _aligned((stop - start) * row.widest)
     if window:

@@ -1,9 +1,12 @@
 """Restates DeepSpeed's own bookkeeping in the fields of a checkpoint that every format and check understands."""
 
 import contextlib
+import functools
+import operator
 import re
+from typing import Any
 
-from shardflow.checkpoint.leaves import Leaf
+from shardflow.checkpoint.leaves import Leaf, dotted
 from shardflow.checkpoint.merging import per_rank_paths, state_of_rank
 from shardflow.checkpoint.splits import Kind
 from shardflow.checkpoint.values import as_view
@@ -35,15 +38,22 @@ def fill_common_fields(checkpoint: DeepSpeedCheckpoint) -> None:
 
 def _fill_training(checkpoint: DeepSpeedCheckpoint) -> None:
     native, training = checkpoint.native, checkpoint.training
-    client = {key: value for key, value in native.model_state.items() if key not in DEEPSPEED_KEYS}
+    client = _client_state(native)
     first = state_of_rank(client, 0)
     training.values = {str(key): Leaf((str(key),), value) for key, value in first.items() if value is not None}
     training.differing = list(per_rank_paths(client))
+    training.other_ranks = {
+        f"by_rank.{dotted(path)}": functools.reduce(operator.getitem, path, client) for path in training.differing
+    } | {f"mp_rank_{index:02d}": _client_state(rank.native) for index, rank in enumerate(native.ranks) if index}
     training.step_files = [file.path for file in checkpoint.sources.files if file.path.endswith("model_states.pt")]
     training.optimizer_steps = _optimizer_steps(native, training.step or 0)
     training.sharding_stage = native.stage
     if isinstance(version := native.model_state.get("ds_version"), str):
         training.versions = {"deepspeed": version}
+
+
+def _client_state(native: DeepSpeedState) -> dict[str, Any]:
+    return {key: value for key, value in native.model_state.items() if key not in DEEPSPEED_KEYS}
 
 
 def _optimizer_steps(native: DeepSpeedState, step: int) -> frozenset[int]:
@@ -66,5 +76,8 @@ def _fill_settings(checkpoint: DeepSpeedCheckpoint) -> None:
     training, config = checkpoint.training, checkpoint.native.config
     training.precision = checkpoint.native.precision
     training.not_portable = ["DeepSpeed's loss scaler"] * (training.precision == "float16")
+    if training.not_portable:  # Without ZeRO, its counters lie among the optimizer's keys.
+        saved = checkpoint.native.optimizer_state
+        training.loss_scaler = saved.get("loss_scaler") or {"cur_scale": saved.get("cur_scale")}
     if config and str(config.get("optimizer", "type")).lower() == "adam":
         training.coupled_weight_decay = config.flag("optimizer", "params", "adam_w_mode") is False

@@ -1,0 +1,175 @@
+"""Norms, ranges and counts of tensors and of their changes, computed in float64 while the tensors stream.
+
+A tensor is always cut into the same blocks, and the blocks' sums are added exactly. So no result depends on the
+memory, on the number of workers, or on the order in which the blocks arrive.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardflow.checkpoint.casting import values_of
+from shardflow.options import defaults
+from shardflow.text import MIB
+from shardflow.transfer.planning.reads import Buffer
+from shardflow.transfer.progress import Progress
+from shardflow.transfer.reading.checksums import check_sources
+from shardflow.transfer.reading.scanning import Row, Side, bytes_in, scan
+
+#: So few elements that a block stays in the processor's cache, and so many that threads seldom wait for the GIL.
+_BLOCK = 1 << 17
+#: From a disk, larger windows only cost page faults and cache misses.
+_LOCAL_WINDOW_BYTES = 4 * MIB
+_kept = threading.local()
+
+Values = NDArray[Any]
+
+
+@dataclass
+class Spread:
+    """Of some values. The sum of squares and the range are those of the finite ones."""
+
+    squares: Fraction = Fraction(0)
+    least: float = math.inf
+    most: float = -math.inf
+    zeros: int = 0
+    non_finite: int = 0
+
+    def add(self, other: Self) -> None:
+        self.squares += other.squares
+        self.least, self.most = min(self.least, other.least), max(self.most, other.most)
+        self.zeros += other.zeros
+        self.non_finite += other.non_finite
+
+
+@dataclass
+class Movement:
+    """From some values to others. `non_finite` counts the changes from or to NaN or Inf, which the sums leave out."""
+
+    squares: Fraction = Fraction(0)
+    change_squares: Fraction = Fraction(0)
+    largest: float = 0.0
+    changed: int = 0
+    non_finite: int = 0
+
+    def add(self, other: Self) -> None:
+        self.squares += other.squares
+        self.change_squares += other.change_squares
+        self.largest = max(self.largest, other.largest)
+        self.changed += other.changed
+        self.non_finite += other.non_finite
+
+
+class _Additive(Protocol):
+    def add(self, other: Self) -> None: ...
+
+
+Total = TypeVar("Total", bound=_Additive)
+
+
+def square_root(value: Fraction) -> float | None:
+    """None if it is beyond float64. `value` itself may be."""
+    halved = (value.numerator.bit_length() - value.denominator.bit_length()) // 2
+    try:
+        return math.ldexp(math.sqrt(value / Fraction(4) ** halved), halved)
+    except OverflowError:
+        return None
+
+
+def spreads(side: Side, rows: Sequence[Row], memory: int, workers: int | None) -> list[Spread]:
+    return _totals([side], rows, Spread, _spread, memory, workers)
+
+
+def movements(sides: Sequence[Side], rows: Sequence[Row], memory: int, workers: int | None) -> list[Movement]:
+    return _totals(sides, rows, Movement, _movement, memory, workers)
+
+
+def _totals(
+    sides: Sequence[Side],
+    rows: Sequence[Row],
+    empty: Callable[[], Total],
+    of_block: Callable[..., Total],
+    memory: int,
+    workers: int | None,
+) -> list[Total]:
+    totals, turn = [empty() for _ in rows], threading.Lock()
+
+    def look(row: int, start: int, data: list[Buffer]) -> None:
+        with np.errstate(all="ignore"):
+            part = of_block(*(values_of(bits, one.dtype) for bits, one in zip(data, rows[row].tensors, strict=True)))
+        with turn:
+            totals[row].add(part)
+
+    workers = workers or max(os.cpu_count() or 1, defaults.WORKERS)
+    if not any(side.store.remote for side in sides):
+        memory = min(memory, workers * (len(sides) + 1) * _LOCAL_WINDOW_BYTES)
+    # A worker holds a window for each side, one for reading, and about as much again to compute in.
+    memory = memory * (len(sides) + 1) // (len(sides) + 2)
+    scan(sides, rows, look, memory, workers, Progress(0, bytes_in(rows)), _BLOCK)
+    for side in sides:
+        check_sources(side.sources, side.spans, side.store)
+    return totals
+
+
+def _widened(values: Values) -> Values:
+    """A float64 copy, or the magnitudes of complex numbers. The thread's next call reuses its memory."""
+    if not hasattr(_kept, "space"):
+        _kept.space = np.empty(_BLOCK, np.float64)
+    wide: Values = _kept.space[: values.size]
+    wide[...] = np.abs(values.astype(np.complex128)) if values.dtype.kind == "c" else values
+    return wide
+
+
+def _sum_of_squares(wide: Values) -> Fraction | None:
+    """None if a value is not finite. `np.dot` would not do, since BLAS adds in an order that depends on its threads."""
+    total = float(np.einsum("i,i->", wide, wide))
+    if 1e-280 < total < math.inf or not wide.any():
+        return Fraction(total)
+    if not math.isfinite(largest := float(np.abs(wide).max())):
+        return None
+    scaled = wide / largest  # The squares of float64 values can leave float64's range.
+    return Fraction(float(np.einsum("i,i->", scaled, scaled))) * Fraction(largest) ** 2
+
+
+def _spread(values: Values) -> Spread:
+    if not values.size:
+        return Spread()
+    wide = _widened(values)
+    if (squares := _sum_of_squares(wide)) is None:
+        finite = np.isfinite(wide)
+        spread = _spread(values[finite])
+        spread.non_finite = values.size - int(finite.sum())
+        return spread
+    exact = values if values.dtype.kind in "iu" or values.dtype == np.float32 else wide
+    # Adding zero turns -0.0 into 0.0, either of which may be a block's extreme.
+    return Spread(squares, exact.min().item() + 0, exact.max().item() + 0, int(np.count_nonzero(wide == 0)))
+
+
+def _movement(old: Values, new: Values) -> Movement:
+    if not old.size:
+        return Movement()
+    wide = _widened(old)
+    squares, changed = _sum_of_squares(wide), int(np.count_nonzero(old != new))
+    if squares is not None and not changed:
+        return Movement(squares)
+    if "c" in (old.dtype.kind, new.dtype.kind):
+        change = _widened(new.astype(np.complex128) - old)
+    elif old.dtype == new.dtype and old.dtype.kind in "iu":  # float64 cannot tell large neighbours apart.
+        change = _widened(np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64))
+    else:
+        change = np.subtract(new, wide, out=wide)
+    change_squares = _sum_of_squares(change)
+    if squares is not None and change_squares is not None:
+        return Movement(squares, change_squares, max(float(change.max()), -float(change.min())), changed)
+    finite = np.isfinite(change)
+    odd = int(np.count_nonzero(~finite & (old != new) & ((old == old) | (new == new))))
+    movement = _movement(old[finite], new[finite])
+    movement.changed, movement.non_finite = movement.changed + odd, odd
+    return movement
