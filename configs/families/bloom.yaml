@@ -3,6 +3,7 @@ format_version: 1
 name: bloom
 blocks: [embedding, embedding_norm, alibi, layer_norm, post_norm_residual, attention, mlp, head]
 namings: [bigscience]
+keeps_stored_head: true
 
 config: {model_type: bloom, architectures: [BloomForCausalLM]}
 fields:

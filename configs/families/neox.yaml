@@ -3,6 +3,7 @@ format_version: 1
 name: neox
 blocks: [embedding, partial_rotary, layer_norm, parallel_residual, attention, mlp, head]
 namings: [gpt_neox]
+keeps_stored_head: true
 
 config: {model_type: gpt_neox, architectures: [GPTNeoXForCausalLM]}
 fields:

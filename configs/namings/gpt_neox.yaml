@@ -69,6 +69,8 @@ blocks:
     require:
       - {that: "'layernorm' in args.norm", else: its norm is not LayerNorm}
 
+  full_attention: {}
+
   serial_residual:
     require:
       - {that: not args.gpt_j_residual, else: its attention and MLP run side by side}

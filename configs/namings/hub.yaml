@@ -3,6 +3,7 @@ format_version: 1
 framework: transformers
 layer: model.layers.{i}.
 lists_tied_head: true
+carries_config: true
 
 blocks:
   embedding:
@@ -21,6 +22,23 @@ blocks:
       - {stored: '{layer}self_attn.k_proj.*', parts: key}
       - {stored: '{layer}self_attn.v_proj.*', parts: value}
       - {stored: '{layer}self_attn.o_proj.*', parts: attention_output}
+  qk_norm:
+    tensors:
+      - {stored: '{layer}self_attn.q_norm.weight', parts: query_norm}
+      - {stored: '{layer}self_attn.k_norm.weight', parts: key_norm}
+  attention_sinks:
+    tensors:
+      - {stored: '{layer}self_attn.sinks', parts: sinks}
+  latent_attention:
+    tensors:
+      - {stored: '{layer}self_attn.q_proj.weight', parts: query}
+      - {stored: '{layer}self_attn.q_a_proj.*', parts: query_down}
+      - {stored: '{layer}self_attn.q_a_layernorm.weight', parts: query_latent_norm}
+      - {stored: '{layer}self_attn.q_b_proj.weight', parts: query_up}
+      - {stored: '{layer}self_attn.kv_a_proj_with_mqa.*', parts: key_value_down}
+      - {stored: '{layer}self_attn.kv_a_layernorm.weight', parts: key_value_latent_norm}
+      - {stored: '{layer}self_attn.kv_b_proj.weight', parts: key_value_up}
+      - {stored: '{layer}self_attn.o_proj.*', parts: attention_output}
   mlp:
     tensors:
       - {stored: '{layer}mlp.dense_h_to_4h.*', parts: up}
@@ -30,12 +48,66 @@ blocks:
       - {stored: '{layer}mlp.gate_proj.*', parts: gate}
       - {stored: '{layer}mlp.up_proj.*', parts: up}
       - {stored: '{layer}mlp.down_proj.*', parts: down}
+  softmax_router:
+    tensors:
+      - {stored: '{layer}mlp.gate.weight', parts: router}
+  sigmoid_router:
+    tensors:
+      - {stored: '{layer}mlp.gate.weight', parts: router}
+      - {stored: '{layer}mlp.gate.e_score_correction_bias', parts: score_correction}
+  routed_experts:
+    tensors:
+      - {stored: '{layer}mlp.experts.{e}.gate_proj.weight', parts: expert_gate}
+      - {stored: '{layer}mlp.experts.{e}.up_proj.weight', parts: expert_up}
+      - {stored: '{layer}mlp.experts.{e}.down_proj.weight', parts: expert_down}
+  clamped_experts:
+    tensors:
+      # Gate and up alternate.
+      - stored: '{layer}mlp.experts.gate_up_proj'
+        parts: [expert_gate, expert_up]
+        steps: [{unstack: expert}, {transpose: true}, {split: 0, groups: expert_size}]
+      - stored: '{layer}mlp.experts.gate_up_proj_bias'
+        kind: bias
+        parts: [expert_gate, expert_up]
+        steps: [{unstack: expert}, {split: 0, groups: expert_size}]
+      - {stored: '{layer}mlp.experts.down_proj', parts: expert_down, steps: [{unstack: expert}, {transpose: true}]}
+      - {stored: '{layer}mlp.experts.down_proj_bias', kind: bias, parts: expert_down, steps: [{unstack: expert}]}
+  shared_experts:
+    tensors:
+      - {stored: '{layer}mlp.shared_experts.gate_proj.weight', parts: shared_gate}
+      - {stored: '{layer}mlp.shared_experts.up_proj.weight', parts: shared_up}
+      - {stored: '{layer}mlp.shared_experts.down_proj.weight', parts: shared_down}
+  gated_shared_expert:
+    tensors:
+      - {stored: '{layer}mlp.shared_expert.gate_proj.weight', parts: shared_gate}
+      - {stored: '{layer}mlp.shared_expert.up_proj.weight', parts: shared_up}
+      - {stored: '{layer}mlp.shared_expert.down_proj.weight', parts: shared_down}
+      - {stored: '{layer}mlp.shared_expert_gate.weight', parts: shared_scale}
+  multi_token_prediction:
+    # DeepSeek's own releases number them after the model's layers.
+    dropped_layers: '{layer}eh_proj.weight'
+    reason: transformers' model has no multi-token-prediction layers, and gives the same logits without them
   head:
     tensors:
       - {stored: lm_head.weight, parts: head, steps: *padded}
 
-# These two are older than the names above.
 families:
+  mixtral:
+    blocks:
+      softmax_router:
+        tensors:
+          - {stored: '{layer}block_sparse_moe.gate.weight', parts: router}
+      routed_experts:
+        tensors:
+          - {stored: '{layer}block_sparse_moe.experts.{e}.w1.weight', parts: expert_gate}
+          - {stored: '{layer}block_sparse_moe.experts.{e}.w3.weight', parts: expert_up}
+          - {stored: '{layer}block_sparse_moe.experts.{e}.w2.weight', parts: expert_down}
+  gpt_oss:
+    blocks:
+      softmax_router:
+        tensors:
+          - {stored: '{layer}mlp.router.*', parts: router}
+  # These two are older than the names above.
   neox:
     layer: gpt_neox.layers.{i}.
     blocks:

@@ -40,6 +40,8 @@ blocks:
     require:
       - {that: "args.normalization | lower == 'rmsnorm'", else: its norm is not RMSNorm}
 
+  full_attention: {}
+
   serial_residual:
     require:
       - {that: not args.apply_residual_connection_post_layernorm, else: its residuals start after the norm}

@@ -13,9 +13,11 @@ from shardflow.checkpoint.pieces import (
     Stripes,
     Tile,
     Tiled,
+    Transposed,
     Whole,
     row_major_strides,
     span,
+    swapped,
 )
 
 NO_FILE = -1
@@ -95,6 +97,10 @@ class Locator(NamedTuple):
                 return
             for part in box.in_shape(shape):
                 yield from self._extents(pieces.file, pieces.offset, _flattened(part, pieces.strides, 0))
+        elif isinstance(pieces, Transposed):
+            strides = swapped(row_major_strides(pieces.shape))
+            for part in box.in_shape(swapped(pieces.shape)):
+                yield from self._follow(pieces.pieces, pieces.shape, _flattened(part, strides, 0))
         else:
             for part in box.in_shape(pieces.shape):
                 for tile in _tiles_near(pieces, part):

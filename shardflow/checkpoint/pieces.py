@@ -63,6 +63,13 @@ class Tiled(msgspec.Struct, array_like=True, frozen=True, cache_hash=True, tag="
     reach: int
 
 
+class Transposed(msgspec.Struct, array_like=True, frozen=True, cache_hash=True, tag="transposed"):
+    """Another tensor, of `shape`, with its last two axes swapped. The tensor itself may see that in another shape."""
+
+    shape: tuple[int, ...]
+    pieces: "Pieces"
+
+
 class Computed(msgspec.Struct, array_like=True, frozen=True, tag="computed"):
     """The sum of tensors of `shape`, over `divisor`. With no terms it is zeros."""
 
@@ -93,11 +100,16 @@ class Derived(msgspec.Struct, array_like=True, frozen=True, cache_hash=True, tag
         return dict(self.settings)[name]
 
 
-Pieces = Striped | Whole | Tiled | Computed | Derived
+Pieces = Striped | Whole | Tiled | Transposed | Computed | Derived
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def swapped(values: Sequence[int]) -> tuple[int, ...]:
+    """A shape or strides with the last two axes swapped."""
+    return (*values[:-2], values[-1], values[-2])
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -3,6 +3,7 @@
 A result keeps the name, role and state of its first input. `msgspec.structs.replace` gives it others.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from shardflow.checkpoint.dtypes import CASTABLE
 from shardflow.checkpoint.model import Tensor
-from shardflow.checkpoint.pieces import Computed, Pieces, Tile, Tiled, Whole
+from shardflow.checkpoint.pieces import Computed, Pieces, Tile, Tiled, Transposed, Whole, swapped
 from shardflow.errors import CheckpointError
 
 Shape = tuple[int, ...]
@@ -68,13 +69,33 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
     if stop - start == tensor.shape[axis]:
         return tensor
     tiles = []
-    for tile in _tiles(tensor):
+    for tile in _tiles_within(tensor, axis, start, stop):
         low, high = max(start, tile.corner[axis]), min(stop, tile.corner[axis] + tile.sizes[axis])
         if low < high:
             corner, sizes = _with(tile.corner, axis, low - start), _with(tile.sizes, axis, high - low)
             origin = _with(tile.origin, axis, tile.origin[axis] + low - tile.corner[axis])
             tiles.append(replace(tile, corner=corner, sizes=sizes, origin=origin))
     return _from_tiles(tensor, _with(tensor.shape, axis, stop - start), tiles)
+
+
+def select(tensor: Tensor, index: int) -> Tensor:
+    """One index of the first axis, without that axis. Its pieces name only the tiles that it needs."""
+    one = narrow(tensor, 0, index, index + 1)
+    if len(one.shape) < 2 or not isinstance(one.pieces, Tiled) or one.pieces.shape != one.shape:
+        return view(one, one.shape[1:])
+    tiles = []
+    for tile in one.pieces.tiles:  # The first two axes of each tile's own tensor become one.
+        shape = (tile.shape[0] * tile.shape[1], *tile.shape[2:])
+        origin = (tile.origin[0] * tile.shape[1] + tile.origin[1], *tile.origin[2:])
+        pieces = view(replace(one, shape=tile.shape, pieces=tile.pieces), shape).pieces
+        tiles.append(Tile(tile.corner[1:], tile.sizes[1:], pieces, shape, origin))
+    return _from_tiles(one, one.shape[1:], tiles)
+
+
+def transpose(tensor: Tensor) -> Tensor:
+    """With the last two axes swapped."""
+    _check_axis(tensor, 1)
+    return replace(tensor, shape=swapped(tensor.shape), pieces=Transposed(tensor.shape, tensor.pieces))
 
 
 def pad(tensor: Tensor, axis: int, size: int) -> Tensor:
@@ -137,6 +158,17 @@ def _tiles(tensor: Tensor) -> Sequence[Tile]:
         return tensor.pieces.tiles
     zero = (0,) * len(tensor.shape)
     return [Tile(zero, tensor.shape, tensor.pieces, tensor.shape, zero)]
+
+
+def _tiles_within(tensor: Tensor, axis: int, start: int, stop: int) -> Sequence[Tile]:
+    """At least the tiles that reach into `start:stop` along an axis."""
+    tiles, pieces = _tiles(tensor), tensor.pieces
+    if len(tiles) < 2 or not isinstance(pieces, Tiled) or pieces.axis != axis:
+        return tiles
+    low, high = (
+        bisect.bisect(tiles, at, key=lambda tile: tile.corner[axis]) for at in (start - pieces.reach, stop - 1)
+    )
+    return tiles[low:high]
 
 
 def _from_tiles(like: Tensor, shape: Shape, tiles: Sequence[Tile]) -> Tensor:

@@ -19,10 +19,11 @@ from shardflow.conversion.dequantizing import (
 from shardflow.conversion.lora_adapters import find_adapters
 from shardflow.conversion.model_config import fitted, parts_with_dtype, saved_config
 from shardflow.conversion.quantizing import quantized
+from shardflow.conversion.translation import given_config, translated, warn_of_other_names
 from shardflow.errors import UsageError
 from shardflow.formats.adapter_files import WEIGHTS, Adapter
 from shardflow.options.formats import Export
-from shardflow.settings.files import Document, read_document
+from shardflow.settings.files import Document
 from shardflow.storage.base import Store
 from shardflow.text import some
 from shardflow.transforms.renaming import without_padding
@@ -51,7 +52,7 @@ def exported(checkpoint: Checkpoint, options: Export, root: Store, storage_optio
     `root` is the store that the checkpoint was read from. `storage_options` are for the files that `options` names.
     """
     checkpoint.require_masters()
-    given, saved, notes = _model_config(options, storage_options), saved_config(checkpoint, root), list[str]()
+    given, saved, notes = given_config(options, storage_options), saved_config(checkpoint, root), list[str]()
     stated = given.data if given and not quantization_of(saved) else saved
     weights = find_quantized(checkpoint, stated) if options.dtype else []
     source = dequantized(checkpoint, weights, stated, options.dtype, notes) if weights and options.dtype else checkpoint
@@ -64,6 +65,7 @@ def exported(checkpoint: Checkpoint, options: Export, root: Store, storage_optio
     config = saved if result.config is None else result.config
     if not options.hf:
         _mend_names(result, has_config=bool(config))
+        result.warnings += warn_of_other_names(result.model, config)
     if result.adapters and result.config is None:  # The config beside an adapter is its base's, and is not written.
         changed = config = {}
     else:
@@ -79,7 +81,7 @@ def as_first_released(
     checkpoint: Checkpoint, options: Export, root: Store, storage_options: Mapping[str, Any]
 ) -> Exported:
     """What the first release exported: every float is cast, and wrappers and config.json stay as they are."""
-    given = _model_config(options, storage_options)
+    given = given_config(options, storage_options)
     return _mapped(checkpoint, checkpoint, options, root, given, storage_options, saved_adapters=False)
 
 
@@ -160,19 +162,9 @@ def _mapped(
     result = Exported(selected)
     result.model = rename(selected, options.rename, result.warnings)
     if options.hf:
-        # pydantic and Jinja take longer to import than a small export takes to run.
-        from shardflow.families.export import to_transformers
-
-        result.model, result.config, result.notes, warnings = to_transformers(
-            result.model,
-            checkpoint,
-            root,
-            hf=options.hf,
-            model_config=given,
-            dtype=options.dtype,
-            storage_options=storage_options,
-        )
-        result.warnings += warnings
+        hub = translated(result.model, checkpoint, root, "hub", options, given, storage_options)
+        result.model, result.config, result.notes = hub.checkpoint, hub.config, hub.notes
+        result.warnings += hub.warnings
     else:
         _add_adapters(result, source, selected, root, given, saved_adapters)
     if padded := list(result.model.unpadded_rows):
@@ -181,15 +173,6 @@ def _mapped(
     if result.model.differing:
         result.notes.append(f"These differ by rank, and rank 0's are exported: {some(result.model.differing)}.")
     return result
-
-
-def _model_config(options: Export, storage_options: Mapping[str, Any]) -> Document | None:
-    if not options.model_config:
-        return None
-    document = read_document(options.model_config, "--model-config", storage_options)
-    if not isinstance(document.data, dict):
-        raise document.error((), "--model-config must map fields to values, as a config.json does.")
-    return document
 
 
 def _add_adapters(

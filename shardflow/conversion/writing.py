@@ -14,6 +14,7 @@ from shardflow.conversion.omitted_head import note_omitted_head
 from shardflow.conversion.reading import warn_of_unused
 from shardflow.conversion.retyping import for_reshape, replace_config
 from shardflow.conversion.target_format import settings_of, target_format
+from shardflow.conversion.translation import lay_out_translated, needs_translation
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.library_files import is_diffusers, library_files, with_chat_templates
 from shardflow.formats.options import WriteOptions
@@ -37,12 +38,14 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         retyped = for_reshape(checkpoint, target, found.root)
         checkpoint = retyped.checkpoint
         adapters = take_adapters(checkpoint, found.root)
-        if "tie" in found.format.options:
-            note_omitted_head(checkpoint, found.root)
         options = WriteOptions(replace(target, format=format.name), *given)
-        output = with_adapters(format.lay_out(checkpoint, options), adapters)
+        is_translated = needs_translation(checkpoint, format, target)
+        if "tie" in found.format.options and not is_translated:
+            note_omitted_head(checkpoint, found.root)
+        output = lay_out_translated(checkpoint, format, options) if is_translated else format.lay_out(checkpoint, options)
+        output = with_adapters(output, adapters)
         output.notes[:0], output.warnings[:0] = retyped.notes, retyped.warnings
-        if retyped.config:
+        if retyped.config and not is_translated:
             replace_config(output.layout, retyped.config)
         return output
 

@@ -1,5 +1,5 @@
 """Model families and namings: which parts a model has, and how each framework stores them.
 
 The data is in configs/families/ and configs/namings/. `reading` runs a naming's steps forwards, `writing` runs them
-backwards, and `export` chains the two for `--hf`.
+backwards, and `translation` chains the two for `--hf`.
 """

@@ -9,17 +9,30 @@ from typing import Any
 
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.families.expressions import Settings, evaluate, settings_in
-from shardflow.families.family import Family, Naming
-from shardflow.families.schema import ConfigField
+from shardflow.families.family import TOKEN_IDS, Family, Naming
+from shardflow.families.schema import ConfigField, Requirement
 from shardflow.families.settings import Recorded, with_flat_rope, with_underscores
 from shardflow.settings.files import Document
 from shardflow.text import some
 
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_KINDS = {"int": "a whole number above 0", "float": "a number above 0", "bool": "true or false", "str": "a name"}
+_KINDS = {
+    "int": "a whole number above 0",
+    "count": "a whole number",
+    "int or null": "a whole number or null",
+    "float": "a number above 0",
+    "bool": "true or false",
+    "str": "a name",
+    "numbers": "a list of whole numbers",
+}
 #: These describe the files that a config came with, and not the model.
 _NOT_CARRIED = ("_name_or_path", "transformers_version", "quantization_config", "dtype", "torch_dtype")
+#: What a null in a config stands for, where it does not mean that the field is unknown.
+_NULLS: dict[str, Any] = {"int or null": 0, "numbers": ()}
 _GIVEN, _RUN, _TENSORS = "--model-config", "the run's settings", "the tensors"
+
+
+class UnknownFieldsError(CheckpointError):
+    """The tensors fit the family as far as is known, but nothing gives some fields of its config.json."""
 
 
 @dataclass
@@ -39,7 +52,8 @@ class Evidence:
 
     def scope(self) -> dict[str, Any]:
         args = Settings(self.run.args | {key: value for key, value in self.given.items() if value is not None})
-        return {"args": args, "given": list(self.given), "has_configs": self.run.has_configs}
+        known = {"has_configs": self.run.has_configs, "has_whole_config": self.stated("model_type") is not None}
+        return {"args": args, "given": list(self.given), **known}
 
     def stated(self, name: str) -> Any:
         return self.given.get(name, self.run.config.get(name))
@@ -53,7 +67,7 @@ def check_model_type(family: Family, evidence: Evidence) -> None:
         raise UsageError(f"--model-config: {evidence.given_name} describes a {found} model, but --hf writes {wanted}.")
     raise CheckpointError(
         f"The config.json beside {evidence.url} describes a {found} model, but --hf writes {wanted}.\n"
-        "A checkpoint of a transformers model needs no --hf."
+        "Pass --hf auto, which takes the family from it."
     )
 
 
@@ -65,6 +79,9 @@ def resolve_fields(
     problems, unknown = [], []
     for name, field in family.fields.items():
         claims = dict(_claims(name, field, naming, evidence, scope))
+        for formula in (scope["has_whole_config"] and field.default, field.fallback):
+            if not claims and formula and (value := evaluate(formula, scope)) is not None:
+                claims = {"its default": value}
         typed = {origin: typed_as(value, field.type) for origin, value in claims.items()}
         if wrong := [origin for origin, value in typed.items() if value is None]:
             problem = f"{name} must be {_KINDS[field.type]}, but is {claims[wrong[0]]!r} according to {wrong[0]}."
@@ -85,18 +102,46 @@ def resolve_fields(
         raise CheckpointError(
             "\n  ".join([f"What is known about the model in {evidence.url} does not agree:", *problems])
         )
+    recorded = _optional_entries(family, naming, evidence, scope, warnings)
     add_implied(family, scope)
-    _check_requirements(family, naming, evidence, scope, warnings)
+    heading = f"{evidence.url} cannot be exported as {family.model_type}:"
+    check_requirements([*family.require, *naming.require], scope, heading, warnings)
     if unknown := unknown or [name for name in family.fields if name not in fields]:
         hints = naming.hints
         lines = [f"  {name}: ..." + (f"  # {hints[name]}" if name in hints else "") for name in unknown]
         nor = f", nor does {evidence.given_name} give them" if evidence.given_name else ""
-        raise CheckpointError(
+        raise UnknownFieldsError(
             f"{evidence.url} does not record {some(unknown, 20)}{nor}. A wrong value would load and give wrong logits, "
             "so none is assumed.\nGive --model-config the model's config.json, or a YAML file with:\n"
             + "\n".join(lines)
         )
-    return fields
+    nulls = [name for name, field in family.fields.items() if field.type == "int or null" and not fields[name]]
+    lists = {name: list(value) for name, value in fields.items() if isinstance(value, tuple)}
+    return fields | dict.fromkeys(nulls) | lists | recorded
+
+
+def _optional_entries(
+    family: Family, naming: Naming, evidence: Evidence, scope: dict[str, Any], warnings: list[str]
+) -> dict[str, Any]:
+    """Add the optional entries that are known to `scope`, and return those that only the run's settings give."""
+    recorded = {}
+    for name in (*family.optional, *TOKEN_IDS):
+        stated, run = evidence.stated(name), evaluate(naming.fields.get(name, "none"), scope)
+        if stated is None and run is not None:
+            scope[name] = recorded[name] = run
+        elif stated is not None:
+            scope[name] = stated
+            if run is not None and not _agree(run, stated):
+                said = f"{json.dumps(stated)} according to the config but {json.dumps(run)} according to {_RUN}"
+                warnings.append(f"{name} is {said}. config.json has the first.")
+    return recorded
+
+
+def _agree(one: Any, other: Any) -> bool:
+    """Mappings are compared by the keys that both have, since either may leave defaults out."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return all(one[key] == other[key] for key in one.keys() & other.keys())
+    return bool(one == other)
 
 
 def add_implied(family: Family, scope: dict[str, Any]) -> None:
@@ -112,7 +157,8 @@ def _claims(
     """Yield each value that is stated for a field, with who states it. The user's comes first."""
 
     def under_any_name(config: Mapping[str, Any]) -> Any:
-        return next((config[key] for key in (name, *field.also) if config.get(key) is not None), None)
+        null = _NULLS.get(field.type) if name in config else None
+        return next((config[key] for key in (name, *field.also) if config.get(key) is not None), null)
 
     run = given = None
     if expression := naming.fields.get(name):
@@ -132,18 +178,22 @@ def typed_as(value: Any, kind: str) -> Any:
     if kind in ("bool", "str"):
         return value if type(value).__name__ == kind and value != "" else None
     with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if kind == "numbers":
+            return tuple(sorted(value)) if all(type(number) is int for number in value) else None
         number = float(value)
+        if kind in ("count", "int or null") and number == 0 and not isinstance(value, bool):
+            return 0
         if not isinstance(value, bool) and 0 < number < math.inf and (kind == "float" or number.is_integer()):
             return number if kind == "float" else int(number)
     return None
 
 
-def _check_requirements(
-    family: Family, naming: Naming, evidence: Evidence, scope: Mapping[str, Any], warnings: list[str]
+def check_requirements(
+    requirements: list[Requirement], scope: Mapping[str, Any], heading: str, warnings: list[str]
 ) -> None:
     """A requirement about a setting that the run does not have is passed over."""
     unmet = []
-    for requirement in (*family.require, *naming.require):
+    for requirement in requirements:
         met = evaluate(requirement.that, scope)
         if met is None or met:
             continue
@@ -154,7 +204,6 @@ def _check_requirements(
             values = [f"{key} is {value}" for key in named if (value := getattr(scope["args"], key, None)) is not None]
             unmet.append(f"{requirement.otherwise} ({', '.join(values)})." if values else f"{requirement.otherwise}.")
     if unmet:
-        heading = f"{evidence.url} cannot be exported as {family.config['model_type']}:"
         raise CheckpointError("\n  ".join([heading, *dict.fromkeys(unmet)]))
 
 
@@ -174,7 +223,7 @@ def whole_config(
                 f"--model-config has keys that {family.config['model_type']} does not use: {some(ignored)}."
             )
             known |= set(ignored)
-    carried = {key: value for key, value in evidence.run.config.items() if naming is family.hub or key in optional}
+    carried = {key: value for key, value in evidence.run.config.items() if naming.carries_config or key in optional}
     carried = {key: value for key, value in (carried | evidence.given).items() if key not in known}
     carried.pop("qkv_order", None)
     return dict(sorted((dict.fromkeys(TOKEN_IDS) | carried | family.config | dict(fields)).items()))

@@ -24,6 +24,7 @@ def _words(value: Any) -> Iterator[str]:
 
 _ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 _ENVIRONMENT.filters["words"] = _words
+_ENVIRONMENT.filters["is_in"] = lambda value, values: value in values
 UNKNOWN = jinja2.StrictUndefined()
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from shardflow.families.schema import ConfigField, Requirement, Role, StepEntry
 
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 VOCABULARY, TIED = "vocab_size", "tie_word_embeddings"
 PLACEHOLDERS = {"layer": "{i}", "expert": "{e}"}
 #: A number for `layer`, for `expert` or for both: which one is meant, or how many there are.
@@ -18,11 +19,26 @@ Indices = Mapping[str, int]
 
 
 class Part(NamedTuple):
-    """`shape` and `when` are formulas. The model has the part only where `when` holds."""
+    """`shape` and `when` are formulas. The model has the part only where `when` holds, in the layers `i` for which
+    `in_layer` holds.
+    """
 
     template: str
     shape: list[str]
     when: str = "true"
+    in_layer: str | None = None
+    is_buffer: bool = False
+
+
+class Zeros(NamedTuple):
+    """A vector of `size` that a framework keeps in each layer that has the part `beside`, and the model lacks."""
+
+    stored: list[str]
+    size: str
+    written: str
+    beside: str
+    #: Whether one tensor holds those of all layers.
+    is_stacked: bool
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,8 @@ class Rule:
     when: str = "true"
     role: Role | None = None
     number: str | None = None
+    #: Every rule is read. This formula says whether it is written, for the layer `i`.
+    written: str = "true"
 
     @property
     def stacked(self) -> list[str]:
@@ -44,6 +62,10 @@ class Rule:
     @property
     def is_fused(self) -> bool:
         return any(step.split is not None for step in self.steps)
+
+    @property
+    def is_transposed(self) -> bool:
+        return any(step.transpose for step in self.steps)
 
     def parts_at(self, indices: Indices, stacked: Indices) -> list[str]:
         """The parts in the tensor whose name has these `indices`. `stacked` counts the layers and experts inside it."""
@@ -57,7 +79,15 @@ class Naming:
 
     framework: str
     rules: list[Rule]
-    dropped: list[str]
+    #: The names to leave out, each with the reason if it is a trained tensor.
+    dropped: dict[str, str]
+    #: The name of a built-in naming, such as `megatron`.
+    name: str = ""
+    dropped_layers: dict[str, str] = field(default_factory=dict)
+    zeros: list[Zeros] = field(default_factory=list)
+    order: list[str] = field(default_factory=list)
+    #: Whether all of a config.json that lies beside the checkpoint describes its model.
+    carries_config: bool = False
     #: Whether the layers' numbers can start anywhere, since a pipeline also counts what comes before them.
     pipeline: bool = False
     first_layer: int = 0
@@ -66,6 +96,9 @@ class Naming:
     fields: dict[str, str] = field(default_factory=dict)
     hints: dict[str, str] = field(default_factory=dict)
     require: list[Requirement] = field(default_factory=list)
+    #: Formulas for the settings of the run that loads what is written, and the models that it cannot be.
+    args: dict[str, str] = field(default_factory=dict)
+    require_to_write: list[Requirement] = field(default_factory=list)
     #: The run's settings that reading uses.
     settings_read: set[str] = field(default_factory=set)
 
@@ -76,8 +109,9 @@ class Family:
     #: The two parts that may be tied.
     embedding: str
     head: str
-    #: transformers' own naming, and those of the frameworks that train the family.
+    #: transformers' names on the hub and in memory, and those of the frameworks that train the family.
     hub: Naming
+    in_memory: Naming
     namings: list[Naming]
     config: dict[str, Any]
     fields: dict[str, ConfigField]
@@ -85,6 +119,18 @@ class Family:
     require: list[Requirement]
     #: Formulas for the sizes that the blocks use and config.json lacks.
     implied: dict[str, str] = field(default_factory=dict)
+    #: The families that `--hf auto` prefers where they fit too, since they then compute the same.
+    yields_to: list[str] = field(default_factory=list)
+    #: Whether a stored head is kept without comparing it with the embedding that the config ties it to.
+    keeps_stored_head: bool = True
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config["model_type"])
+
+    @property
+    def every_naming(self) -> list[Naming]:
+        return [*self.namings, self.hub, self.in_memory]
 
 
 def spelled_out(name: str) -> list[str]:

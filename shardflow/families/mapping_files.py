@@ -71,11 +71,13 @@ def family_of_mapping(document: Document) -> Family:
     padded = {part.template for part in parts if part.shape[:1] == [VOCABULARY]}
     # transformers 5 calls the head lm_head in every family.
     own = {name: [name] for name in file.tensors} | {file.head: [file.head, "lm_head.weight"]}
+    hub = _naming(_HUB, _Source(tensors=own, dropped=file.dropped), padded, is_hub=True)
     return Family(
         parts=parts,
         embedding=file.embedding,
         head=file.head,
-        hub=_naming(_HUB, _Source(tensors=own, dropped=file.dropped), padded, is_hub=True),
+        hub=hub,
+        in_memory=hub,
         namings=[_naming(label, source, padded, is_hub=False) for label, source in file.sources.items()],
         config=file.config,
         fields=file.fields,
@@ -107,7 +109,8 @@ def _naming(framework: str, source: _Source, padded: set[str], is_hub: bool) -> 
     return Naming(
         framework,
         [rule for rule in rules if rule.stored],
-        dropped=[name for template in expanded(source.dropped) for name in spelled_out(template)],
+        dropped={name: "" for template in expanded(source.dropped) for name in spelled_out(template)},
+        carries_config=is_hub,
         pipeline=not is_hub,
         tied=source.tied,
         lists_tied_head=is_hub,

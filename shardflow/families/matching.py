@@ -6,29 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardflow.checkpoint.model import Tensor
-from shardflow.errors import CheckpointError
 from shardflow.families.expressions import evaluate
 from shardflow.families.family import PLACEHOLDERS, Indices, Naming, Rule
 from shardflow.families.schema import Role
+from shardflow.families.signs import unwrapped
 from shardflow.text import natural_key, some
 
-#: What wrappers put before a model's names: DDP, torch.compile and Lightning.
-_WRAPPERS = re.compile(r"^((module|_forward_module)\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _EXTRA_STATE = re.compile(r".*\._extra_state")
-_OTHER_LAYOUTS = (
-    (
-        re.compile(r"(^|\.)(tok_embeddings\.weight|layers\.\d+\.(attention\.w[qkvo]|feed_forward\.w[123])\.)"),
-        "torchtitan's or Meta's Llama layout",
-        "Its rotary embedding pairs neighbouring rows, so Q and K must be permuted, and renaming would give wrong "
-        "attention. Use torchtitan's own converter.",
-    ),
-    (
-        re.compile(r"(^|\.)decoder\.layers\.(\d+\.)?(self_attention\.linear_(qkv|proj)|mlp\.linear_fc[12])\."),
-        "Megatron-Core's layout",
-        "It can stack all layers in one tensor, and fuses norms, QKV and the MLP in ways that renaming would get "
-        "wrong. Use Megatron's own converter.",
-    ),
-)
 
 
 class Hit(NamedTuple):
@@ -53,20 +37,12 @@ class Match:
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PLACEHOLDERS, 0))
     #: By part.
     hits: dict[str, Hit] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
+    #: The names to leave out, each with the naming's reason, and those that must be zeros to be left out.
+    dropped: dict[str, str] = field(default_factory=dict)
+    zeros: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     #: Two names with different data, and the part that both would be.
     clashes: list[tuple[str, str, str]] = field(default_factory=list)
-
-
-def refuse_other_layouts(url: str, names: Iterable[str]) -> None:
-    names = list(names)
-    for pattern, layout, reason in _OTHER_LAYOUTS:
-        if found := list(filter(pattern.search, names)):
-            raise CheckpointError(
-                f"{url} has {layout} ({some(found, 2)}), which --hf does not convert.\n"
-                f"{reason} Without --hf it exports under its own names."
-            )
 
 
 def match_names(
@@ -75,35 +51,50 @@ def match_names(
     """Give each name the first rule that fits it. A tied tensor is in `tensors` under each of its names."""
     rules = [rule for rule in naming.rules if rule.role in (None, role) and evaluate(rule.when, scope)]
     patterns = [(_pattern(name), rule) for rule in rules for name in rule.stored]
-    droppable = [*map(_pattern, naming.dropped), _EXTRA_STATE]
+    droppable = {_pattern(name): reason for name, reason in naming.dropped.items()} | {_EXTRA_STATE: ""}
+    extra_layers = _dropped_layers(naming, tensors)
+    only_zeros = [_pattern(name) for entry in naming.zeros for name in entry.stored]
     found: dict[str, Hit] = {}
-    dropped, unknown = [], []
+    dropped, zeros, unknown = {}, [], []
     for name, tensor in tensors.items():
-        bare = _WRAPPERS.sub("", name)
+        bare = unwrapped(name)
         hits = (
             Hit(name, tensor, rule, {index: int(number) for index, number in numbers.groupdict().items()})
             for pattern, rule in patterns
             if (numbers := pattern.fullmatch(bare))
         )
-        if hit := next(hits, None):
+        if layer := next(filter(bare.startswith, extra_layers), None):
+            dropped[name] = extra_layers[layer]
+        elif hit := next(hits, None):
             found[name] = hit
-        elif any(pattern.fullmatch(bare) for pattern in droppable):
-            dropped.append(name)
+        elif pattern := next((pattern for pattern in droppable if pattern.fullmatch(bare)), None):
+            dropped[name] = droppable[pattern]
+        elif any(pattern.fullmatch(bare) for pattern in only_zeros):
+            zeros.append(name)
         elif tensor.name not in found:  # A second name adds nothing to a tensor that has its place.
             unknown.append(name)
 
     if first_layer is None:
         layers = (hit.indices["layer"] for hit in found.values() if "layer" in hit.indices)
         first_layer = min(layers, default=0) if naming.pipeline else naming.first_layer
-    match = Match(naming, first_layer, dropped=dropped, unknown=unknown)
+    match = Match(naming, first_layer, dropped=dropped, zeros=zeros, unknown=unknown)
     for hit in found.values():
         indices = {index: number - first_layer * (index == "layer") for index, number in hit.indices.items()}
         _add(match, hit._replace(indices=indices))
     return match
 
 
+def _dropped_layers(naming: Naming, names: Iterable[str]) -> dict[str, str]:
+    """The prefixes of the layers that are left out whole, each with the reason."""
+    prefixes = {}
+    for mark, reason in naming.dropped_layers.items():
+        for found in filter(None, map(_pattern(mark).fullmatch, map(unwrapped, names))):
+            prefixes[found.string[: found.end("layer") + 1]] = reason
+    return prefixes
+
+
 def _pattern(name: str) -> re.Pattern[str]:
-    pattern = re.escape(name).replace(r"\{n\}", r"\d+")
+    pattern = re.escape(name).replace(r"\{n\}", r"\d+").replace(r"\{any\}", ".+")
     for index, placeholder in PLACEHOLDERS.items():
         pattern = pattern.replace(re.escape(placeholder), rf"(?P<{index}>\d+)", 1)
     return re.compile(pattern)

@@ -1,7 +1,7 @@
 """A checkpoint that is understood as a model of a family, and the rules of a naming worked out for its sizes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardflow.checkpoint.model import Checkpoint
@@ -11,7 +11,7 @@ from shardflow.families.expressions import evaluate, evaluate_size
 from shardflow.families.family import Family, Indices, Naming, Rule, every_index, filled, indexed_by
 from shardflow.families.schema import Role, StepEntry
 from shardflow.transforms.arrangement import Arrangement
-from shardflow.transforms.steps import Pad, Split, UnpairRotary, Unstack
+from shardflow.transforms.steps import Pad, Split, Transpose, UnpairRotary, Unstack
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,13 @@ class Sizes:
     shapes: Mapping[str, Shape]
     counts: Indices
     scope: Mapping[str, Any]
+    #: The steps' formulas that are worked out so far, since each expert asks for the same.
+    _known: dict[str, int] = field(default_factory=dict, init=False)
+
+    def _size(self, formula: str) -> int:
+        if formula not in self._known:
+            self._known[formula] = evaluate_size(formula, self.scope)
+        return self._known[formula]
 
     def arrange(self, rule: Rule, indices: Indices, found: Shape | None = None) -> Arrangement:
         """How one stored tensor holds its parts. When reading, `found` is its shape, which shows any padding."""
@@ -41,18 +48,20 @@ class Sizes:
             if any(step.split >= len(one.shape) for one in inner):
                 raise UsageError(f"--hf: {', '.join(parts)} cannot be split on axis {step.split}.")
             lengths = tuple(one.shape[step.split] for one in inner)
-            return Arrangement.of(Split(step.split, lengths, evaluate_size(step.groups, self.scope)), inner)
+            return Arrangement.of(Split(step.split, lengths, self._size(step.groups)), inner)
         only = self._arrange(rest, parts, indices, found)
+        if step.transpose:
+            return Arrangement.of(Transpose(), [only])
         if step.pad:
             return self._padded(only, step.pad, found)
         if step.unpair_rotary and (not step.only or parts[0] in step.only):
-            return Arrangement.of(UnpairRotary(evaluate_size(step.unpair_rotary, self.scope)), [only])
+            return Arrangement.of(UnpairRotary(self._size(step.unpair_rotary)), [only])
         return only
 
     def _padded(self, real: Arrangement, formula: str, found: Shape | None) -> Arrangement:
         rows = real.shape[0]
         if found is None:
-            padded = evaluate_size(formula, self.scope)
+            padded = self._size(formula)
             return real if padded == rows else Arrangement.of(Pad(rows, padded), [real])
         fits = found[1:] == real.shape[1:] and found >= real.shape
         return Arrangement.of(Pad(rows, found[0] if fits else rows), [real])
@@ -62,12 +71,16 @@ class Sizes:
 class Model:
     checkpoint: Checkpoint
     family: Family
+    #: The naming that the checkpoint has.
+    naming: Naming
     #: What config.json is to hold, but for the type of the weights.
     config: dict[str, Any]
     sizes: Sizes
     #: The checkpoint's names for its weights and for their optimizer states, each with the parts that it holds.
     weights: list[tuple[str, Arrangement]]
     states: list[tuple[str, Arrangement]]
+    #: The checkpoint's names that are no part of the model, each with the reason.
+    dropped: dict[str, str]
 
 
 class StoredTensor(NamedTuple):
@@ -84,6 +97,10 @@ def stored_tensors(naming: Naming, role: Role, counts: Indices, scope: Mapping[s
             template = rule.stored[0]
             if rule.number:
                 template = template.replace("{n}", str(evaluate_size(rule.number, scope, least=0)))
+            layers = range(max(counts["layer"], 1))
+            written = [rule.written == "true" or evaluate(rule.written, {**scope, "i": i}) for i in layers]
             for indices in every_index(indexed_by(template), counts):
+                if not written[indices.get("layer", 0)]:
+                    continue
                 numbers = {index: number + naming.first_layer * (index == "layer") for index, number in indices.items()}
                 yield StoredTensor(filled(template, numbers), rule, indices, rule.parts_at(indices, counts))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from shardflow.families.expressions import settings_in, unknown_variable
-from shardflow.families.family import PLACEHOLDERS, Naming, Rule, indexed_by, spelled_out
+from shardflow.families.family import PLACEHOLDERS, Naming, Rule, Zeros, indexed_by, spelled_out
 from shardflow.families.presets import apply_extends
 from shardflow.families.schema import (
     BlockEntry,
@@ -16,12 +16,16 @@ from shardflow.families.schema import (
     PartEntry,
     RuleEntry,
     RunSettings,
+    StackedEntry,
+    StepEntry,
 )
 from shardflow.settings.errors import nearest
 from shardflow.settings.files import Document
 from shardflow.settings.yaml_values import KeyPath
 
 _NUMBERS = {"model": "", "layer": ".{i}", "expert": ".{i}.{e}"}
+#: What formulas that are used only for writing can use too.
+_WRITING = ("config", "config_json", "target", "i")
 _Problems = Iterator[tuple[KeyPath, str]]
 
 
@@ -31,24 +35,33 @@ class Terms(NamedTuple):
     family: str
     blocks: Blocks
     fields: Mapping[str, ConfigField]
+    optional: list[str]
     variables: list[str]
 
     def field_names(self) -> dict[str, str]:
         """Every name of a field, with the one that config.json has."""
-        return {other: name for name, field in self.fields.items() for other in (*field.also, name)}
+        names = {other: name for name, field in self.fields.items() for other in (*field.also, name)}
+        return names | {name: name for name in self.optional}
+
+    def for_writing(self) -> "Terms":
+        return self._replace(variables=[*self.variables, *_WRITING])
 
 
 def template_of(part: str, entry: PartEntry, kind: str) -> str:
     return f"{part}{_NUMBERS[entry.per]}.{kind}"
 
 
-def load_naming(document: Document, terms: Terms, is_hub: bool) -> Naming:
+def naming_file(document: Document) -> tuple[Document, NamingFile]:
     apply_extends(document, "namings")
-    file = document.validate(NamingFile)
+    return document, document.validate(NamingFile)
+
+
+def load_naming(document: Document, file: NamingFile, terms: Terms, is_hub: bool, name: str = "") -> Naming:
     special = file.families.get(terms.family, FamilyEntry())
     prefixes = special.layer or file.layer
     problems = dict(_settings_problems((), file, terms))
     problems |= _formula_problems(("tied",), [file.tied], terms)
+    problems |= _formula_problems(("stacked",), [file.stacked and file.stacked.written], terms.for_writing())
     entries = {}
     for block, parts in terms.blocks.items():
         path: KeyPath = ("families", terms.family) * (block in special.blocks) + ("blocks", block)
@@ -66,9 +79,14 @@ def load_naming(document: Document, terms: Terms, is_hub: bool) -> Naming:
         rule
         for block, entry in entries.items()
         for one in entry.tensors
-        for rule in _rules(one, terms.blocks[block], prefixes)
+        for variant, layer in _variants(one, prefixes, file.stacked)
+        for rule in _rules(variant, terms.blocks[block], layer)
     ]
-    dropped = [name for entry in entries.values() for name in _with_prefixes(entry.dropped, prefixes)]
+    zeros = [
+        one for block, entry in entries.items() for one in _zeros(entry, terms.blocks[block], prefixes, file.stacked)
+    ]
+    dropped = {one: entry.reason for entry in entries.values() for one in _with_prefixes(entry.dropped, prefixes)}
+    marks = {one: entry.reason for entry in entries.values() for one in _with_prefixes(entry.dropped_layers, prefixes)}
     sections, names = [file, *entries.values()], terms.field_names()
     fields = {names[name]: formula for section in sections for name, formula in section.fields.items()}
     require = [requirement for section in sections for requirement in section.require]
@@ -77,7 +95,14 @@ def load_naming(document: Document, terms: Terms, is_hub: bool) -> Naming:
     return Naming(
         file.framework,
         rules,
-        dropped=[name for template in dropped for name in spelled_out(template)],
+        dropped={one: reason for template, reason in dropped.items() for one in spelled_out(template)},
+        name=name,
+        dropped_layers=marks,
+        zeros=zeros,
+        order=[one for entry in _with_prefixes(special.order or file.order, prefixes) for one in spelled_out(entry)],
+        carries_config=file.carries_config,
+        args={key: formula for section in sections for key, formula in section.args.items()},
+        require_to_write=[requirement for section in sections for requirement in section.require_to_write],
         pipeline=file.pipeline,
         first_layer=file.first_layer,
         tied=file.tied,
@@ -93,13 +118,35 @@ def _with_prefixes(names: list[str], prefixes: list[str]) -> list[str]:
     return [name.replace("{layer}", prefix) for name in names for prefix in (prefixes if "{layer}" in name else [""])]
 
 
+def _variants(
+    entry: RuleEntry, prefixes: list[str], stacked: StackedEntry | None
+) -> Iterator[tuple[RuleEntry, list[str]]]:
+    """The rule for a tensor that holds every layer, if the framework has such, and the rule as it is given."""
+    if stacked and all("{layer}" in name for name in entry.stored):
+        steps, written = [StepEntry(unstack="layer"), *entry.steps], f"({stacked.written}) and ({entry.written})"
+        yield entry.model_copy(update={"steps": steps, "written": written}), stacked.layer
+    yield entry, prefixes
+
+
+def _zeros(
+    entry: BlockEntry, parts: Mapping[str, PartEntry], prefixes: list[str], stacked: StackedEntry | None
+) -> Iterator[Zeros]:
+    for one in entry.zeros:
+        beside, written = template_of(*next(iter(parts.items())), "weight"), one.written
+        if stacked:
+            names = _with_prefixes(one.stored, stacked.layer)
+            yield Zeros(names, one.size, f"({stacked.written}) and ({written})", beside, is_stacked=True)
+            written = f"not ({stacked.written}) and ({written})"
+        yield Zeros(_with_prefixes(one.stored, prefixes), one.size, written, beside, is_stacked=False)
+
+
 def _rules(entry: RuleEntry, parts: Mapping[str, PartEntry], prefixes: list[str]) -> Iterator[Rule]:
     """One rule for the weight, and one for the bias if the stored name has a `*`."""
-    for kind in ("weight", "bias") if "*" in entry.stored[0] else ("weight",):
+    for kind in ("weight", "bias") if "*" in entry.stored[0] else (entry.kind,):
         templates = {name: template_of(name, parts[name], kind) for name in entry.parts}
         steps = [step.model_copy(update={"only": [templates[name] for name in step.only]}) for step in entry.steps]
         stored = [name.replace("*", kind) for name in _with_prefixes(entry.stored, prefixes)]
-        yield Rule(stored, list(templates.values()), steps, entry.when, entry.role, entry.number)
+        yield Rule(stored, list(templates.values()), steps, entry.when, entry.role, entry.number, entry.written)
 
 
 def _formula_problems(path: KeyPath, formulas: list[str | None], terms: Terms) -> _Problems:
@@ -117,6 +164,10 @@ def _settings_problems(path: KeyPath, section: RunSettings, terms: Terms) -> _Pr
         yield from _formula_problems((*path, "fields", name), [formula], terms)
     for index, requirement in enumerate(section.require):
         yield from _formula_problems((*path, "require", index), [requirement.that], terms)
+    for name, formula in section.args.items():
+        yield from _formula_problems((*path, "args", name), [formula], terms.for_writing())
+    for index, requirement in enumerate(section.require_to_write):
+        yield from _formula_problems((*path, "require_to_write", index), [requirement.that], terms.for_writing())
 
 
 def _block_problems(
@@ -131,10 +182,15 @@ def _block_problems(
         place = (*path, "tensors", index)
         formulas = [formula for step in rule.steps for formula in (step.groups, step.unpair_rotary, step.pad)]
         yield from _formula_problems(place, [rule.when, rule.number, *formulas], terms)
+        yield from _formula_problems(place, [rule.written], terms.for_writing())
         if unknown := [name for name in rule.parts if name not in parts]:
             yield place, f"{path[-1]} has no part {unknown[0]!r}. {nearest(unknown[0], parts)}"
         elif problem := _steps_problem(rule, parts) or _names_problem(rule, parts, prefixes):
             yield place, problem
+    for index, zeros in enumerate(entry.zeros):
+        yield from _formula_problems((*path, "zeros", index), [zeros.size, zeros.written], terms.for_writing())
+        if not parts:
+            yield (*path, "zeros", index), "zeros belong to a block that has parts."
     # A framework that always ties the head has no name for it.
     placed = {name for rule in entry.tensors for name in rule.parts} | (set() if is_hub else {"head"})
     if lacking := [name for name in parts if name not in placed]:
@@ -144,6 +200,7 @@ def _block_problems(
 def _steps_problem(rule: RuleEntry, parts: Mapping[str, PartEntry]) -> str | None:
     stacked = [step.unstack for step in rule.steps if step.unstack]
     splits = [index for index, step in enumerate(rule.steps) if step.split is not None]
+    is_bias = "*" in rule.stored[0] or rule.kind == "bias"
     if len(set(rule.parts)) < len(rule.parts) or len(set(stacked)) < len(stacked):
         return "a part or an unstack step is repeated."
     if len(splits) != (len(rule.parts) > 1):
@@ -155,9 +212,11 @@ def _steps_problem(rule: RuleEntry, parts: Mapping[str, PartEntry]) -> str | Non
     for index, step in enumerate(rule.steps):
         if step.only and not (splits and splits[0] < index and set(step.only) <= set(rule.parts)):
             return "`only` must name parts of the rule, in a step after the split."
+        if step.transpose and (is_bias or any(len(parts[name].shape) < 2 for name in rule.parts)):
+            return "only matrices can be transposed."
         if step.split is not None:
             shapes = [parts[name].shape for name in rule.parts]
-            if step.split >= (1 if "*" in rule.stored[0] else min(map(len, shapes))):
+            if step.split >= (1 if is_bias else min(map(len, shapes))):
                 return f"the parts have no axis {step.split} to split."
             if len({(*shape[: step.split], *shape[step.split + 1 :]) for shape in shapes}) > 1:
                 return f"the parts must have the same sizes on every axis but {step.split}."

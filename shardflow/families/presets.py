@@ -24,7 +24,13 @@ def apply_extends(document: Document, folder: str) -> None:
         base, names = str(document.data.pop("extends")).strip().lower(), preset_names(folder)
         if base not in names:
             raise document.error(("extends",), f"there is no preset {base!r}. {nearest(base, names)}")
-        document.data = _overlaid(preset(folder, base).data, document.data)
+        document.data = _overlaid(preset_with_bases(folder, base).data, document.data)
+
+
+def preset_with_bases(folder: str, name: str) -> Document:
+    document = preset(folder, name)
+    apply_extends(document, folder)
+    return document
 
 
 def _overlaid(base: Any, changes: Any) -> Any:

@@ -1,30 +1,44 @@
 """Reads a checkpoint as a model of a family. Every tensor is placed or knowingly dropped, and no part is missing."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
+from shardflow.checkpoint.pieces import swapped
 from shardflow.checkpoint.tiling import Shape
 from shardflow.errors import CheckpointError, UsageError
-from shardflow.families.config import Evidence, add_implied, check_model_type, resolve_fields, typed_as, whole_config
+from shardflow.families.config import (
+    Evidence,
+    UnknownFieldsError,
+    add_implied,
+    check_model_type,
+    resolve_fields,
+    typed_as,
+    whole_config,
+)
 from shardflow.families.expressions import UNKNOWN, evaluate, evaluate_size
 from shardflow.families.family import TIED, VOCABULARY, Family, Indices, Part, every_index, filled, indexed_by
-from shardflow.families.matching import Match, folded, match_names
+from shardflow.families.matching import Hit, Match, folded, match_names
 from shardflow.families.model import Model, Sizes, stored_tensors
+from shardflow.families.signs import refuse_adapter
+from shardflow.families.values import Values
 from shardflow.transforms.arrangement import Arrangement
 from shardflow.transforms.selection import all_names
 
+_NUMBER = re.compile(r"\.(\d+)(?=\.)")
+_UNUSED = "transformers computes or does not use it"
+
 
 def read_model(
-    checkpoint: Checkpoint, family: Family, evidence: Evidence, notes: list[str], warnings: list[str]
+    checkpoint: Checkpoint, family: Family, evidence: Evidence, values: Values, notes: list[str], warnings: list[str]
 ) -> Model:
     """Recognise the checkpoint's naming, work out config.json, and check every shape against it."""
     check_model_type(family, evidence)
     url, state = checkpoint.url, checkpoint.state_dict()
     tensors = {name: state[stored] for name, stored in all_names(checkpoint).items()}
     scope = evidence.scope() | {"tp": checkpoint.topology.tp}
-    matches = (match_names(naming, tensors, "weights", scope) for naming in (*family.namings, family.hub))
-    match = min(matches, key=lambda match: len(match.unknown))
+    match = best_match(family, tensors, scope)
     _refuse_unknown(family, match, url, scope)
     optimizer = _match_optimizer(checkpoint, match, scope)
     if optimizer:
@@ -32,9 +46,13 @@ def read_model(
 
     scope |= _measurements(match, tensors)
     add_implied(family, scope)
-    tied = _is_tied(family, match, evidence, scope, notes)
+    tied = _is_tied(checkpoint, family, match, evidence, values, scope, notes)
     _refuse_missing(family, match, url, scope, tied)  # The fields' formulas need the tensors.
-    fields = resolve_fields(family, match.naming, evidence, scope, warnings)
+    try:
+        fields = resolve_fields(family, match.naming, evidence, scope, warnings)
+    except UnknownFieldsError:  # Nobody should be asked for the fields of a family that does not fit.
+        _refuse_missing(family, match, url, scope, tied)
+        raise
     scope[VOCABULARY] = _vocabulary_size(family, checkpoint, match, evidence, notes, warnings)
     add_implied(family, scope)
     _refuse_missing(family, match, url, scope, tied)  # The fields decide which biases there are.
@@ -42,13 +60,38 @@ def read_model(
     sizes = Sizes(_shapes(family, match.counts, scope, tied), match.counts, scope)
     weights = _arrangements(family, match, sizes, url, tied)
     states = _arrangements(family, optimizer, sizes, url, tied) if optimizer else weights
-    if match.naming is not family.hub:
+    if match.naming is not family.hub and match.naming is not family.in_memory:
         notes.append(f"The tensors are read in {match.naming.framework}'s layout.")
-    if match.dropped:
-        notes.append(f"Left out, since transformers computes or does not use them: {folded(match.dropped)}.")
+    dropped = _dropped(match, notes, warnings)
+    dropped |= values.drop_zeros({name: tensors[name] for name in match.zeros}, family.model_type, notes, warnings)
+    if tied and (head := match.hits.get(family.head)) and head.tensor is not match.hits[family.embedding].tensor:
+        dropped[head.tensor.name] = "it is a copy of the embedding, to which the config ties it"
     fields |= {VOCABULARY: scope[VOCABULARY], TIED: tied}
     config = whole_config(family, match.naming, evidence, fields, warnings)
-    return Model(checkpoint, family, config, sizes, weights, states)
+    return Model(checkpoint, family, match.naming, config, sizes, weights, states, dropped)
+
+
+def best_match(family: Family, tensors: Mapping[str, Tensor], scope: Mapping[str, Any]) -> Match:
+    """Match the names with the first of the family's namings that leaves the fewest unknown."""
+    few = without_further_experts(tensors)
+    matches = (match_names(naming, few, "weights", scope) for naming in family.every_naming)
+    match = min(matches, key=lambda match: len(match.unknown))
+    return match if len(few) == len(tensors) else match_names(match.naming, tensors, "weights", scope)
+
+
+def without_further_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The first expert of each layer shows the naming as well as hundreds do."""
+    return {name: tensor for name, tensor in tensors.items() if not re.search(r"\.experts\.[1-9]", name)}
+
+
+def _dropped(match: Match, notes: list[str], warnings: list[str]) -> dict[str, str]:
+    for reason in dict.fromkeys(match.dropped.values()):
+        names = folded(name for name, why in match.dropped.items() if why == reason)
+        if reason:
+            warnings.append(f"Left out, since {reason}: {names}.")
+        else:
+            notes.append(f"Left out, since transformers computes or does not use them: {names}.")
+    return {name: reason or _UNUSED for name, reason in match.dropped.items()}
 
 
 def _match_optimizer(checkpoint: Checkpoint, weights: Match, scope: Mapping[str, Any]) -> Match | None:
@@ -66,16 +109,26 @@ def _match_optimizer(checkpoint: Checkpoint, weights: Match, scope: Mapping[str,
 
 def _measurements(match: Match, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """What formulas can ask about the tensors. A dropped tensor is known by the last word of its name."""
+    hits, layers = dict(match.hits), dict[str, set[int]]()
+    for part, hit in match.hits.items():  # A part without its numbers is that of the first layer that has one.
+        if number := _NUMBER.search(part):
+            hits.setdefault(bare := _NUMBER.sub("", part), hit)
+            layers.setdefault(bare, set()).add(int(number[1]))
     shapes = {name.rpartition(".")[2]: tensors[name].shape for name in match.dropped}
-    shapes |= {part: hit.tensor.shape[len(hit.rule.stacked) :] for part, hit in match.hits.items()}
     return {
         "layers": match.counts["layer"],
         "blocks": match.counts["layer"],  # What mapping files call the layers.
         "experts": match.counts["expert"],
-        "shape": lambda part: shapes.get(part, UNKNOWN),
-        "has": lambda part: part in match.hits,
-        "fused": lambda part: part in match.hits and match.hits[part].rule.is_fused,
+        "shape": lambda part: _inner_shape(hits[part]) if part in hits else shapes.get(part, UNKNOWN),
+        "has": lambda part: part in hits,
+        "fused": lambda part: part in hits and hits[part].rule.is_fused,
+        "layers_with": lambda part: sorted(layers.get(part, ())),
     }
+
+
+def _inner_shape(hit: Hit) -> Shape:
+    shape = hit.tensor.shape[len(hit.rule.stacked) :]
+    return swapped(shape) if hit.rule.is_transposed and len(shape) > 1 else shape
 
 
 def _hub_names(family: Family, match: Match, scope: Mapping[str, Any]) -> dict[str, str]:
@@ -86,8 +139,7 @@ def _hub_names(family: Family, match: Match, scope: Mapping[str, Any]) -> dict[s
 
 def _refuse_unknown(family: Family, match: Match, url: str, scope: Mapping[str, Any]) -> None:
     kind = family.config["model_type"]
-    if any(".lora_" in name for name in match.unknown):
-        raise CheckpointError(f"{url} holds a LoRA adapter. Export it without --hf, and load or merge it with PEFT.")
+    refuse_adapter(url, match.unknown)
     if match.unknown:
         nearest = (
             f"Its names are nearest to {match.naming.framework}'s." if match.hits else "None of its names is known."
@@ -105,7 +157,15 @@ def _refuse_unknown(family: Family, match: Match, url: str, scope: Mapping[str, 
         raise CheckpointError("\n".join([*list(dict.fromkeys(lines))[:10], "Leave one of each out with --exclude."]))
 
 
-def _is_tied(family: Family, match: Match, evidence: Evidence, scope: Mapping[str, Any], notes: list[str]) -> bool:
+def _is_tied(
+    checkpoint: Checkpoint,
+    family: Family,
+    match: Match,
+    evidence: Evidence,
+    values: Values,
+    scope: Mapping[str, Any],
+    notes: list[str],
+) -> bool:
     said = [evidence.stated(TIED), match.naming.tied and evaluate(match.naming.tied, scope)]
     head, embedding = match.hits.get(family.head), match.hits.get(family.embedding)
     if head is None:
@@ -113,30 +173,36 @@ def _is_tied(family: Family, match: Match, evidence: Evidence, scope: Mapping[st
     if embedding and head.tensor is embedding.tensor:
         return True
     if True in said:
+        # Of the first release's namings, only the hub's lists a tied head, and its results keep their bytes.
+        compares = not family.keeps_stored_head or (match.naming in family.namings and match.naming.lists_tied_head)
+        if compares and embedding and values.is_copy(checkpoint, head.tensor, embedding.tensor):
+            return True
         name = _hub_names(family, match, scope)[family.head]
         notes.append(f"{name} is stored by itself, so config.json does not tie it to the embedding.")
     return False
 
 
-def _parts(family: Family, counts: Indices, scope: Mapping[str, Any], tied: bool) -> dict[str, Part]:
+def model_parts(family: Family, counts: Indices, scope: Mapping[str, Any], tied: bool) -> dict[str, Part]:
     """Each part that this model has. A tied head is not one."""
-    return {
-        filled(part.template, indices): part
-        for part in family.parts
-        if evaluate(part.when, scope) and not (tied and part.template == family.head)
-        for indices in every_index(indexed_by(part.template), counts)
-    }
+    parts = {}
+    for part in family.parts:
+        if evaluate(part.when, scope) and not (tied and part.template == family.head):
+            layers = range(max(counts["layer"], 1))
+            has = [not part.in_layer or evaluate(part.in_layer, {**scope, "i": i}) for i in layers]
+            places = every_index(indexed_by(part.template), counts)
+            parts |= {filled(part.template, indices): part for indices in places if has[indices.get("layer", 0)]}
+    return parts
 
 
 def _shapes(family: Family, counts: Indices, scope: Mapping[str, Any], tied: bool) -> dict[str, Shape]:
-    parts = _parts(family, counts, scope, tied)
+    parts = model_parts(family, counts, scope, tied)
     formulas = dict.fromkeys(formula for part in parts.values() for formula in part.shape)
     sizes = {formula: evaluate_size(formula, scope) for formula in formulas}
     return {name: tuple(sizes[formula] for formula in part.shape) for name, part in parts.items()}
 
 
 def _refuse_missing(family: Family, match: Match, url: str, scope: Mapping[str, Any], tied: bool) -> None:
-    if absent := [part for part in _parts(family, match.counts, scope, tied) if part not in match.hits]:
+    if absent := [part for part in model_parts(family, match.counts, scope, tied) if part not in match.hits]:
         names = _hub_names(family, match, scope)
         missing = folded({names.get(part, part) for part in absent})
         raise CheckpointError(

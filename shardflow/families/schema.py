@@ -28,10 +28,14 @@ class _Strict(BaseModel):
 
 
 class ConfigField(_Strict):
-    type: Literal["int", "float", "bool", "str"]
+    type: Literal["int", "count", "int or null", "float", "bool", "str", "numbers"]
     from_tensors: Expression | None = Field(None, alias="from")
     also: list[str] = []
     may_differ: bool = False
+    #: What transformers takes where a whole config.json leaves the field out.
+    default: Expression | None = None
+    #: The value where nothing gives one, for a field that cannot be wrong then.
+    fallback: Expression | None = None
 
 
 class Requirement(_Strict):
@@ -44,6 +48,9 @@ class PartEntry(_Strict):
     shape: list[Expression] = Field(min_length=1)
     per: Literal["model", "layer", "expert"] = "model"
     bias: Expression | None = None
+    when: Expression = "true"
+    #: A buffer is in the model's state dict, and is none of its parameters.
+    buffer: bool = False
 
 
 Blocks = dict[str, dict[str, PartEntry]]
@@ -54,8 +61,12 @@ class FamilyFile(_Strict):
     name: str
     blocks: list[str]
     own_blocks: Blocks = {}
+    only_in_layers: dict[str, Expression] = {}
     namings: Names
     hub: str = "hub"
+    in_memory: str = "transformers"
+    yields_to: Names = []
+    keeps_stored_head: bool = False
     config: dict[str, Any]
     fields: dict[str, ConfigField]
     implied: dict[str, Expression] = {}
@@ -64,19 +75,21 @@ class FamilyFile(_Strict):
 
 
 class StepEntry(_Strict):
-    """Exactly one of the first four keys names the step."""
+    """Exactly one of the first five keys names the step."""
 
     unstack: Literal["layer", "expert"] | None = None
     split: int | None = Field(default=None, ge=0)
     unpair_rotary: Expression | None = None
     pad: Expression | None = None
+    transpose: Literal[True] | None = None
     groups: Expression = "1"
     only: Names = []
 
     @model_validator(mode="after")
     def _is_one_step(self) -> Self:
-        if sum(value is not None for value in (self.unstack, self.split, self.unpair_rotary, self.pad)) != 1:
-            raise ValueError("a step is exactly one of unstack, split, unpair_rotary and pad")
+        kinds = (self.unstack, self.split, self.unpair_rotary, self.pad, self.transpose)
+        if sum(value is not None for value in kinds) != 1:
+            raise ValueError("a step is exactly one of unstack, transpose, split, unpair_rotary and pad")
         if ("groups" in self.model_fields_set and self.split is None) or (self.only and not self.unpair_rotary):
             raise ValueError("`groups` belongs to split, and `only` to unpair_rotary")
         return self
@@ -87,25 +100,50 @@ class RuleEntry(_Strict):
     parts: Names = Field(min_length=1)
     steps: list[StepEntry] = []
     when: Expression = "true"
+    written: Expression = "true"
+    kind: Literal["weight", "bias"] = "weight"
     role: Role | None = None
     number: Expression | None = None
 
 
+class ZerosEntry(_Strict):
+    """A buffer of each layer that transformers' model lacks. It changes nothing while it is all zeros."""
+
+    stored: Names = Field(min_length=1)
+    size: Expression
+    written: Expression = "true"
+
+
+class StackedEntry(_Strict):
+    """What `{layer}` stands for in the name of a tensor that holds every layer, and when such tensors are written."""
+
+    layer: Names = Field(min_length=1)
+    written: Expression
+
+
 class RunSettings(_Strict):
-    """What a framework's settings say about config.json, and which of them rule a model out."""
+    """How a framework's settings and config.json give each other, and which models are ruled out."""
 
     fields: dict[str, Expression] = {}
     hints: dict[str, str] = {}
     require: list[Requirement] = []
+    args: dict[str, Expression] = {}
+    require_to_write: list[Requirement] = []
 
 
 class BlockEntry(RunSettings):
     tensors: list[RuleEntry] = []
     dropped: Names = []
+    #: Every layer that has one of these names is dropped whole.
+    dropped_layers: Names = []
+    #: Why trained tensors are dropped. With a reason, the user gets a warning and not a note.
+    reason: str = ""
+    zeros: list[ZerosEntry] = []
 
 
 class FamilyEntry(_Strict):
     layer: Names | None = None
+    order: list[str] | None = None
     blocks: dict[str, BlockEntry] = {}
 
 
@@ -113,9 +151,13 @@ class NamingFile(RunSettings):
     format_version: Literal[1] = 1
     framework: str
     layer: Names = []
+    stacked: StackedEntry | None = None
     pipeline: bool = False
+    carries_config: bool = False
     first_layer: int = Field(0, ge=0)
     tied: Expression | None = None
     lists_tied_head: bool = False
+    #: Stored names in the order of the model's parameters.
+    order: list[str] = []
     blocks: dict[str, BlockEntry]
     families: dict[str, FamilyEntry] = {}

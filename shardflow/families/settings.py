@@ -4,8 +4,6 @@ import posixpath
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.errors import CheckpointError
 from shardflow.storage.base import Store
@@ -22,6 +20,8 @@ class Recorded:
 
 
 def recorded(checkpoint: Checkpoint, root: Store) -> Recorded:
+    import yaml  # An export without --hf needs only `config_beside`.
+
     args: dict[str, Any] = {}
     configs = [
         file
@@ -39,8 +39,16 @@ def recorded(checkpoint: Checkpoint, root: Store) -> Recorded:
             ) from error
         args |= with_underscores(content) if isinstance(content, dict) else {}
     args |= checkpoint.architecture
-    beside = checkpoint.side_file("config.json")
-    return Recorded(args, bool(configs), json_object(root.read(beside, 0, beside.size)) if beside else {})
+    return Recorded(args, bool(configs), config_beside(checkpoint, root))
+
+
+def config_beside(checkpoint: Checkpoint, root: Store) -> dict[str, Any]:
+    """transformers' config.json, from beside the checkpoint or from the settings that shardflow wrote into it."""
+    deeper = (file for file in checkpoint.side_files if file.path.endswith("/huggingface/config.json"))
+    if file := checkpoint.side_file("config.json") or next(deeper, None):
+        return json_object(root.read(file, 0, file.size))
+    written = checkpoint.architecture.get("hf_config")
+    return json_object(written.encode()) if isinstance(written, str) else {}
 
 
 def with_underscores(settings: dict[Any, Any]) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class WriteOptions(Generic[Target]):
     root: Store
     #: For the files of settings that `target` names.
     storage_options: StorageOptions
-    #: In an export: what config.json is to hold in place of the source's, and the LoRA adapters to write beside it.
+    #: What config.json is to hold in place of the source's, and in an export the LoRA adapters to write beside it.
     config: dict[str, Any] | None = None
     adapters: Sequence[Adapter] = ()
     #: The names of the tensors that --dtype leaves alone.

@@ -89,6 +89,8 @@ class Format(Protocol):
     #: The fields of `Reading`, `Export` and `Reshape` that it acts on, among those that not every format can. Any other
     #: that the user gives is warned of if the format is the source's, and refused if it is the target's.
     options: frozenset[str] = frozenset()
+    #: The naming in configs/namings/ that its tensors always have. A reshape into it translates any other source.
+    naming: str | None = None
 
     @abstractmethod
     def detect(self, listing: Listing) -> bool:
@@ -134,4 +136,6 @@ class WritableFormat(Format, Protocol):
         """Describe the files to write, as literal bytes and regions of tensors. No data moves.
 
         The checkpoint can be of any format. For an export it is already filtered and renamed, and has no `native`.
+        Nor has one that was translated into the format's `naming`: its `architecture` is the naming's `args`, and
+        `options.config` is its config.json.
         """

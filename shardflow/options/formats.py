@@ -34,6 +34,19 @@ def _format_settings() -> Any:
     return option(default=None, help="A setting of a plug-in's format.", check=checks.json_object, metavar="KEY=VALUE")
 
 
+def _hf(help: str) -> Any:
+    return option(default=None, help=help, check=optional(location), metavar="auto|FAMILY|FILE", names="file or preset")
+
+
+def _model_config() -> Any:
+    help = "Architecture fields that the checkpoint does not record."
+    return option(default=None, help=help, check=optional(location), metavar="FILE", names="file")
+
+
+def _drop_expert_bias() -> Any:
+    return option(default=False, help="Leave out a trained expert bias that the family has no place for.")
+
+
 @group
 class ReadingShapes:
     """What it takes to find a checkpoint and learn the shapes of its tensors."""
@@ -119,7 +132,7 @@ class ReadingWeights(ReadingValues):
 class Reading(ReadingWeights):
     """How to read a checkpoint."""
 
-    #: An export's --model-config, which may say what split rules depend on.
+    #: The job's --model-config, which may say what split rules depend on.
     model_config: str | None = None
 
 
@@ -156,20 +169,9 @@ class Export:
     rename: Pairs = option(
         default=(), help="Rename tensors, by regular expression.", check=_renames, metavar="PATTERN=REPLACEMENT"
     )
-    hf: OptionalAddress = option(
-        default=None,
-        help="Write this family of transformers models.",
-        check=optional(location),
-        metavar="llama|neox|bloom|FILE",
-        names="file or preset",
-    )
-    model_config: OptionalAddress = option(
-        default=None,
-        help="Architecture fields that the checkpoint does not record.",
-        check=optional(location),
-        metavar="FILE",
-        names="file",
-    )
+    hf: OptionalAddress = _hf("Write this family of transformers models, under the hub's names.")
+    model_config: OptionalAddress = _model_config()
+    drop_expert_bias: bool = _drop_expert_bias()
     tokenizer: OptionalAddress = option(
         default=None, help="Tokenizer files to bring along.", check=optional(location), metavar="URL", names="file"
     )
@@ -227,4 +229,7 @@ class Reshape(Resuming):
     )
     model_prefix: str | None = option(default=None, help="The model's key in DCP, in place of `model`.", metavar="KEY")
     optimizer_prefix: str | None = option(default=None, help="The optimizer's key in DCP.", metavar="KEY")
+    hf: OptionalAddress = _hf("Name the tensors as this family's model in transformers holds them.")
+    model_config: OptionalAddress = _model_config()
+    drop_expert_bias: bool = _drop_expert_bias()
     format_settings: Keywords = _format_settings()

@@ -1,7 +1,7 @@
 """Says how a stored tensor holds a model's parts, and finds the way from one set of stored tensors to another."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardflow.checkpoint.model import Tensor
@@ -21,6 +21,10 @@ class Arrangement:
     part: str = ""
     step: Step | None = None
     inner: tuple["Arrangement", ...] = ()
+
+    def __hash__(self) -> int:
+        """The first leaf and the shape tell nodes apart well enough, and a whole tree is slow to hash."""
+        return hash((self.shape, self.inner[0] if self.inner else self.part))
 
     @classmethod
     def of(cls, step: Step, inner: Sequence["Arrangement"]) -> "Arrangement":
@@ -50,6 +54,7 @@ def origins(sources: Sequence[tuple[str, Arrangement]], targets: Mapping[str, Ar
     """
     places = {node: (name, path) for name, source in sources for node, path in source.walk()}
     order = {node: index for index, node in enumerate(places)}
+    opened: dict[Hashable, Tensor] = {}  # A layer is taken out of its stack once, and not once for each expert.
 
     def taken(target: Arrangement) -> list[Arrangement]:
         if target in places or target.step is None:
@@ -60,10 +65,15 @@ def origins(sources: Sequence[tuple[str, Arrangement]], targets: Mapping[str, Ar
         if target.step and target not in places:
             return target.step.join([build(one, tensors) for one in target.inner])
         name, path = places[target]
-        tensor = tensors[name]
-        for step, index in path:
-            tensor = step.take(tensor, index)
-        return tensor
+        return follow(tensors[name], path)
+
+    def follow(stored: Tensor, path: _Path) -> Tensor:
+        if not path:
+            return stored
+        (step, index), outer = path[-1], path[:-1]
+        if (key := (stored.role, stored.name, stored.state, outer)) not in opened:
+            opened[key] = follow(stored, outer)
+        return step.take(opened[key], index)
 
     def origin(target: Arrangement) -> Origin:
         names = tuple(dict.fromkeys(places[node][0] for node in taken(target)))

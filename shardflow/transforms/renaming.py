@@ -102,7 +102,9 @@ def without_padding(source: Checkpoint) -> Checkpoint:
         rows = source.unpadded_rows.get(name)
         return Origin((name,), None if rows is None else lambda tensors: narrow(tensors[name], 0, 0, rows))
 
-    return renamed(source, {name: origin(name) for name in source.state_dict()}, source.aliases)
+    origins = {name: origin(name) for name in source.state_dict()}
+    trained = {name: origin(name) for group in source.groups for name in group.names}
+    return renamed(source, origins, source.aliases, origins | trained)
 
 
 def unpadded(source: Checkpoint, tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Sequence
 
-from shardflow.checkpoint.model import Checkpoint
+from shardflow.checkpoint.model import Checkpoint, Role
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.text import some
 from shardflow.transforms.renaming import Origin, renamed
@@ -41,6 +41,7 @@ def select(checkpoint: Checkpoint, trainable_only: bool, include: Sequence[str],
         if not checkpoint.groups:
             checkpoint.require_optimizer()
         trained = {name for group in checkpoint.groups for name in group.names}
+        trained |= {tensor.name for tensor in checkpoint.with_role(Role.MASTER)}
         names = {name: stored for name, stored in names.items() if stored in trained}
     if not names:
         raise CheckpointError(f"{checkpoint.url} holds no {'trainable ' * trainable_only}weights to export.")
@@ -62,24 +63,38 @@ def select(checkpoint: Checkpoint, trainable_only: bool, include: Sequence[str],
     kept = {name: name for name in included if name not in matched["--exclude"]}
     if not kept:
         raise CheckpointError(f"--exclude leaves nothing to export: it matches {some(included)}.")
-    return _with_names(checkpoint, kept)
+    fused = [name for name in _without_weights(checkpoint) if _passes(name, include, exclude)]
+    return _with_names(checkpoint, kept, {name: name for name in fused})
+
+
+def _without_weights(checkpoint: Checkpoint) -> list[str]:
+    """The optimizer's names that the state dict lacks, as where it saves a fused parameter in parts."""
+    weights = checkpoint.state_dict()
+    return list(dict.fromkeys(state.name for state in checkpoint.with_role(Role.STATE) if state.name not in weights))
+
+
+def _passes(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
+    included, excluded = (any(_compile(one).search(name) for one in patterns) for patterns in (include, exclude))
+    return (included or not include) and not excluded
 
 
 def rename(checkpoint: Checkpoint, renames: Sequence[tuple[str, str]], warnings: list[str]) -> Checkpoint:
     """Each rename works on the result of the one before."""
     names = {name: name for name in all_names(checkpoint)}
+    fused = {name: name for name in _without_weights(checkpoint)}
     for pattern, replacement in renames:
+        fused = _substitute(fused, pattern, replacement)
         before, names = names, _substitute(names, pattern, replacement)
         if names == before:
             warnings.append(f"--rename '{pattern}={replacement}' changes no name. They are {some(names.values(), 3)}.")
 
     holders: dict[str, list[str]] = {}
-    for old, new in names.items():
+    for old, new in (names | fused).items():
         holders.setdefault(new, []).append(old)
     for unusable in ("", "__metadata__"):
         if unusable in holders and renames:
             raise CheckpointError(f"--rename turns {some(holders[unusable])} into {unusable!r}, which is no name.")
-    stored = all_names(checkpoint)
+    stored = all_names(checkpoint) | {name: name for name in fused}
     collisions = [
         f"  {new} would be {' and '.join(olds) if len(olds) == 2 else some(olds)}"
         for new, olds in holders.items()
@@ -90,7 +105,7 @@ def rename(checkpoint: Checkpoint, renames: Sequence[tuple[str, str]], warnings:
             collisions[_COLLISIONS_SHOWN:] = [f"  ... and {len(collisions) - _COLLISIONS_SHOWN:,} more"]
         lines = ["--rename gives different tensors the same name:", *collisions]
         raise CheckpointError("\n".join([*lines, "Narrow the pattern, or leave one of each out with --exclude."]))
-    return _with_names(checkpoint, names)
+    return _with_names(checkpoint, names, fused)
 
 
 def _substitute(names: dict[str, str], pattern: str, replacement: str) -> dict[str, str]:
@@ -104,7 +119,7 @@ def _substitute(names: dict[str, str], pattern: str, replacement: str) -> dict[s
         raise UsageError(f"--rename '{pattern}={replacement}': the replacement is not valid: {error}.") from error
 
 
-def _with_names(checkpoint: Checkpoint, new_names: dict[str, str]) -> Checkpoint:
+def _with_names(checkpoint: Checkpoint, new_names: dict[str, str], fused: dict[str, str]) -> Checkpoint:
     """Of a tied tensor's names, the first that remains holds the data and the optimizer's state."""
     stored = all_names(checkpoint)
     holders: dict[str, str] = {}
@@ -113,4 +128,5 @@ def _with_names(checkpoint: Checkpoint, new_names: dict[str, str]) -> Checkpoint
         holder = holders.setdefault(stored[old], new)
         if holder != new:
             aliases[new] = holder
-    return renamed(checkpoint, {new: Origin((name,)) for name, new in holders.items()}, aliases)
+    origins = {new: Origin((name,)) for name, new in holders.items()}
+    return renamed(checkpoint, origins, aliases, origins | {new: Origin((name,)) for name, new in fused.items()})

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardflow.checkpoint.model import Tensor
-from shardflow.checkpoint.tiling import Shape, concatenate, narrow, pad, view
+from shardflow.checkpoint.pieces import swapped
+from shardflow.checkpoint.tiling import Shape, concatenate, narrow, pad, select, transpose, view
 
 
 class Step(Protocol):
@@ -35,17 +36,35 @@ class Unstack:
         return None
 
     def take(self, stored: Tensor, index: int) -> Tensor:
-        return view(narrow(stored, 0, index, index + 1), stored.shape[1:])
+        return select(stored, index)
 
     def join(self, inner: Sequence[Tensor]) -> Tensor:
         return concatenate([view(tensor, (1, *tensor.shape)) for tensor in inner])
 
 
 @dataclass(frozen=True)
+class Transpose:
+    """The stored matrix has rows where the model has columns."""
+
+    def shape(self, inner: Sequence[Shape]) -> Shape:
+        return swapped(inner[0])
+
+    def problem(self, inner: Sequence[Shape]) -> str | None:
+        return None
+
+    def take(self, stored: Tensor, index: int) -> Tensor:
+        return transpose(stored)
+
+    def join(self, inner: Sequence[Tensor]) -> Tensor:
+        return transpose(inner[0])
+
+
+@dataclass(frozen=True)
 class Split:
     """An axis is `groups` equal groups, each with its share of every tensor in turn. `sizes` are their whole lengths.
 
-    With sizes (4, 2, 2) and two groups, the order is q q k v q q k v.
+    With sizes (4, 2, 2) and two groups, the order is q q k v q q k v. With a group for each row, the rows
+    alternate.
     """
 
     axis: int

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 import shardflow
 from shardflow.families.loading import load_family
@@ -109,10 +108,9 @@ def test_a_step_that_does_not_fit_the_tensors_is_refused(step, message, tmp_path
         export(neox_llama(), tmp_path, tmp_path / "family.yaml")
 
 
-def test_the_manual_s_new_family_is_a_copy_with_two_lines_changed(tmp_path):
-    family = yaml.safe_load((CONFIGS / "families" / "llama.yaml").read_text())
+def test_the_manual_s_new_family_extends_a_built_in_one(tmp_path):
     changes = (CONFIGS.parent / "docs" / "families.md").read_text().split("```yaml")[1].partition("```")[0]
-    (tmp_path / "mistral.yaml").write_text(yaml.safe_dump(family | yaml.safe_load(changes), sort_keys=False))
+    (tmp_path / "mistral.yaml").write_text(changes)
     source = neox_llama(kv_heads=2, qkv_order="by_kind")
     export(source, tmp_path, tmp_path / "mistral.yaml")
     assert type(loaded(tmp_path / "out")).__name__ == "MistralForCausalLM"

@@ -9,12 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 import shardflow
-from shardflow.families import export as hf_export
+from shardflow.families import translation
 from shardflow.families.config import Evidence
 from shardflow.families.loading import load_family
 from shardflow.families.presets import preset_names
 from shardflow.families.reading import read_model
 from shardflow.families.settings import Recorded
+from shardflow.families.values import Values
 from shardflow.families.writing import write_model
 from tests.families.test_hf import assert_same_logits, loaded
 from tests.support import cases
@@ -38,18 +39,18 @@ FACTORS = {"exp_avg": 2, "exp_avg_sq": 3}
 def export_as(framework, source, destination, family, args, and_back=False, with_optimizer=True):
     """Export in a framework's naming, which no format asks for yet. `and_back` reads that and writes the hub's."""
 
-    def write(model, hub, _):
+    def write(model, hub, *_):
         (naming,) = (naming for naming in model.family.namings if naming.framework == framework)
         written = write_model(model, naming, args)
         if and_back:
             evidence = Evidence.of(written.url, Recorded(args, False, model.config), None)
             notes = []
-            written = write_model(read_model(written, model.family, evidence, notes, []), hub, {})
+            written = write_model(read_model(written, model.family, evidence, Values(None), notes, []), hub, {})
             assert f"The tensors are read in {framework}'s layout." in notes
         written.unpadded_rows.clear()  # An export would remove the padding again.
         return written
 
-    with mock.patch.object(hf_export, "write_model", write):
+    with mock.patch.object(translation, "write_model", write):
         shardflow.export(source, destination, hf=family, with_optimizer=with_optimizer, dtype="fp32")
     return destination
 
@@ -74,7 +75,8 @@ def with_moments(weights, trained=None):
 
 def test_every_built_in_pair_of_family_and_naming_is_tested():
     pairs = {(name, naming.framework) for name in preset_names("families") for naming in load_family(name, {}).namings}
-    assert pairs == {run[:2] for run in RUNS.values()}
+    others = {pair for pair in pairs if pair[1] in ("Megatron-Core", "torchtitan")}  # See test_frameworks.py.
+    assert pairs - others == {run[:2] for run in RUNS.values()}
 
 
 @pytest.mark.parametrize("name", RUNS)

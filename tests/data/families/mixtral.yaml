@@ -1,4 +1,4 @@
-# A family with experts, which no built-in family has.
+# A family with a block and namings of its own.
 name: mixtral
 blocks: [embedding, rotary, rms_norm, grouped_attention, experts, head]
 own_blocks:
@@ -8,6 +8,7 @@ own_blocks:
     up: {per: expert, shape: [intermediate_size, hidden_size]}
     down: {per: expert, shape: [hidden_size, intermediate_size]}
 hub: mixtral_hub.yaml
+in_memory: mixtral_in_memory.yaml
 namings: [mixtral_in_memory.yaml, mixtral_stacked.yaml]
 
 config: {model_type: mixtral, architectures: [MixtralForCausalLM]}
@@ -21,4 +22,4 @@ fields:
   num_experts_per_tok: {type: int}
   rms_norm_eps: {type: float}
   rope_theta: {type: float}
-implied: {head_dim: hidden_size // num_attention_heads, attention_bias: false}
+implied: {head_dim: hidden_size // num_attention_heads, attention_bias: false, output_bias: false}
