@@ -82,11 +82,17 @@ def needs_translation(checkpoint: Checkpoint, format: WritableFormat, target: Re
 
 
 def lay_out_translated(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Reshape]) -> Output:
-    """Lay out a reshape in the format's own naming, or else as the transformers model holds its tensors."""
+    """Lay out a reshape in the format's own naming, or else as the transformers model holds its tensors.
+
+    `options.config` is the source's config.json, if an earlier step has changed it.
+    """
     checkpoint.require_masters()
     naming, settings = format.naming or "transformers", dataclasses.asdict(options.settings)
     given = given_config(options.target, options.storage_options)
-    result = translated(checkpoint, checkpoint, options.root, naming, options.target, given, options.storage_options, settings)
+    given = given or (Document(CONFIG, options.config) if options.config else None)
+    result = translated(
+        checkpoint, checkpoint, options.root, naming, options.target, given, options.storage_options, settings
+    )
     model = result.checkpoint
     if checkpoint.format == format.name and not format.naming and _shapes(model) == _shapes(checkpoint):
         model = dataclasses.replace(checkpoint)  # Its own writer keeps what only this format has.

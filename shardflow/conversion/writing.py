@@ -42,7 +42,10 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         is_translated = needs_translation(checkpoint, format, target)
         if "tie" in found.format.options and not is_translated:
             note_omitted_head(checkpoint, found.root)
-        output = lay_out_translated(checkpoint, format, options) if is_translated else format.lay_out(checkpoint, options)
+        if is_translated:
+            output = lay_out_translated(checkpoint, format, replace(options, config=retyped.config))
+        else:
+            output = format.lay_out(checkpoint, options)
         output = with_adapters(output, adapters)
         output.notes[:0], output.warnings[:0] = retyped.notes, retyped.warnings
         if retyped.config and not is_translated:

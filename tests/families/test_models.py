@@ -135,7 +135,7 @@ def test_deepseek_s_extra_layer_is_dropped_with_a_warning_and_its_bias_is_not_ca
     extra["model.layers.2.eh_proj.weight"] = torch.ones(16, 32)
     source = changed(tmp_path / "source", pretrained, extra, num_nextn_predict_layers=1)
     assert "multi-token" in shardflow.export(source, tmp_path / "out", hf="auto", dtype="bf16").warnings[0]
-    wanted = {key: tensor if "e_score" in key else tensor.bfloat16() for key, tensor in saved.items()}
+    wanted = {key: tensor if ".mlp.gate." in key else tensor.bfloat16() for key, tensor in saved.items()}
     cases.assert_same_bits(cases.load_folder(tmp_path / "out"), wanted)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["num_nextn_predict_layers"] == 0
 
