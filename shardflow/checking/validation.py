@@ -15,6 +15,7 @@ from shardflow.errors import CheckpointError, IncompleteCheckpointError, Unsuppo
 from shardflow.findings import UNFINISHED, Code, Finding
 from shardflow.formats.detection import locate
 from shardflow.formats.protocol import FileCheck, Format
+from shardflow.formats.state_dict.placeholders import find_placeholders
 from shardflow.options.jobs import Check
 from shardflow.storage.urls import open_store
 from shardflow.text import counted, one_line, some
@@ -64,6 +65,9 @@ class _Examined:
         self.files = self.checkpoint.sources.files
         problems = (self.checkpoint.masters_problem, self.checkpoint.optimizer_problem)
         self.remarks.warnings += [*self.checkpoint.warnings, *filter(None, problems)]
+        if self.checkpoint.masters_problem and (placeholders := find_placeholders(self.checkpoint)):
+            self.remarks.warnings.remove(self.checkpoint.masters_problem)
+            self.remarks.findings.append(replace(placeholders, message=str(placeholders), remedy=""))
         try:
             self.remarks.warnings += check_consistency(self.checkpoint, self.root)
         except CheckpointError as error:

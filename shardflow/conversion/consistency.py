@@ -20,6 +20,7 @@ from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
 from shardflow.transfer.reading.differences import compare
 from shardflow.transfer.reading.filling import read_elements
+from shardflow.transforms.schedule_free import in_eval_mode
 
 _SAMPLES_PER_FILE = 2
 SAMPLE_ELEMENTS = 1024
@@ -37,8 +38,9 @@ class _Sample(NamedTuple):
 
 
 def masters_and_weights(checkpoint: Checkpoint) -> Iterator[tuple[Tensor, Tensor]]:
+    moved = set(in_eval_mode(checkpoint))
     for master in () if checkpoint.masters_problem else checkpoint.with_role(Role.MASTER):
-        weight = checkpoint.find(Role.WEIGHT, master.name)
+        weight = None if master.name in moved else checkpoint.find(Role.WEIGHT, master.name)
         if weight and weight.shape == master.shape and weight != master and {weight.dtype, master.dtype} <= CASTABLE:
             yield master, weight
 

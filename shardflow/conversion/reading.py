@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from shardflow.checkpoint.model import Checkpoint
+from shardflow.checkpoint.model import Checkpoint, Sources
 from shardflow.containers.read_errors import expecting
 from shardflow.formats.options import ReadOptions
 from shardflow.formats.protocol import Found
@@ -19,13 +19,15 @@ _OPTIONAL = (
 )
 
 
-def read_checkpoint(found: Found, reading: Reading, storage_options: StorageOptions) -> Checkpoint:
+def read_checkpoint(
+    found: Found, reading: Reading, storage_options: StorageOptions, sources: Sources | None = None
+) -> Checkpoint:
     """Read every header. `storage_options` are for the files of settings that `reading` names."""
     format, groups = found.format, None
     with expecting(found.root.url(found.tag), f"a {format.name} checkpoint"):
         if reading.param_groups:
             groups = GivenGroups.parse(read_settings(reading.param_groups, "--param-groups", storage_options))
-        checkpoint = format.read(found, ReadOptions(reading, storage_options, groups))
+        checkpoint = format.read(found, ReadOptions(reading, storage_options, groups, sources))
     unused = (name for name in _OPTIONAL if name not in format.options)
     warn_of_unused(checkpoint, reading, unused, f"which is in the {format.name} format")
     return checkpoint

@@ -5,6 +5,7 @@ import time
 
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.conversion.consistency import check_consistency
+from shardflow.conversion.engines import add_engines, other_engines
 from shardflow.conversion.reading import read_checkpoint
 from shardflow.conversion.replicas import check_replicas
 from shardflow.conversion.writing import lay_out
@@ -56,18 +57,21 @@ def partition(job: Job, validated: Validated) -> Partitioned:
     assert job.target is not None
     output = lay_out(checkpoint, discovered.found, job.source, job.target)
     output.warnings[:0] = checkpoint.warnings
+    tags = other_engines(discovered.found, discovered.given, job.source.reading.tag)
+    engines = [checkpoint, *add_engines(output, checkpoint, discovered.root, tags, job.source, job.target)]
     destination = open_store(job.destination, job.destination_options)
     written, read = ([file.path for file in files] for files in (output.layout.files, output.layout.sources.files))
-    refuse_overlap(destination, written, discovered.given, discovered.root, [checkpoint.tag], read)
+    refuse_overlap(destination, written, discovered.given, discovered.root, [one.tag for one in engines], read)
     plan = make_plan(discovered.root, output.layout, destination, job.memory, job.workers)
     for warning in output.warnings:
         logger.warning(warning)
 
     def examine() -> None:
-        for warning in check_consistency(checkpoint, discovered.root):
-            output.warnings.append(warning)
-            logger.warning(warning)
-        check_replicas(checkpoint, discovered.root, not isinstance(job.target, Export) or job.target.with_optimizer)
+        for engine in engines:
+            for warning in check_consistency(engine, discovered.root):
+                output.warnings.append(warning)
+                logger.warning(warning)
+            check_replicas(engine, discovered.root, not isinstance(job.target, Export) or job.target.with_optimizer)
 
     return Partitioned(
         job,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from shardflow.checkpoint.dtypes import CASTABLE
-from shardflow.checkpoint.model import Role, SourceFile, Tensor
+from shardflow.checkpoint.model import Role, SourceFile, Sources, Tensor
 from shardflow.formats.adapter_files import Adapter
 from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.options.arguments import StorageOptions
@@ -22,6 +22,8 @@ class ReadOptions:
     storage_options: StorageOptions
     #: The file that `reading.param_groups` names, parsed.
     param_groups: GivenGroups | None = None
+    #: Where several tags of one root make one result, a tagged format adds its files to these sources.
+    sources: Sources | None = None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from shardflow.transforms import fp8
 SUM, CAST = "sum.v1", "cast.v1"
 DEQUANTIZE_FP8, DEQUANTIZE_MXFP4 = "dequantize_fp8.v1", "dequantize_mxfp4.v1"
 FP8_CODES, FP8_SCALES = "fp8_codes.v1", "fp8_scales.v1"
+LERP, CODEBOOK = "lerp.v1", "codebook.v1"
 
 
 class Operation(NamedTuple):
@@ -91,6 +92,25 @@ def _sum(piece: Derived, box: Bounds, terms: Sequence[NDArray[Any]]) -> NDArray[
     return total
 
 
+def _lerp(piece: Derived, box: Bounds, ends: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Go from the first input towards the second, by the share that the setting `weight` gives."""
+    start, end = (values.astype(np.float64) for values in ends)
+    return np.asarray(start + piece.setting("weight") * (end - start))
+
+
+def _codebook_needs(piece: Derived, box: Bounds) -> list[Bounds]:
+    (rows, columns), block = box, piece.setting("block")
+    blocks = range(columns.start // block, (columns.stop - 1) // block + 1)
+    return [box, (rows, blocks), tuple(map(range, piece.inputs[2].shape))]
+
+
+def _codebook(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Look each code up in a table of one row, and scale it. A row of codes has a scale for each `block` of them."""
+    (codes, scales, table), columns, block = inputs, box[1], piece.setting("block")
+    blocks = np.arange(columns.start, columns.stop) // block - columns.start // block
+    return np.asarray(table[0].astype(np.float64)[codes] * scales[:, blocks])
+
+
 OPERATIONS = {
     SUM: Operation(_same_box, _sum),
     CAST: Operation(_same_box, lambda piece, box, inputs: inputs[0]),
@@ -98,4 +118,6 @@ OPERATIONS = {
     DEQUANTIZE_MXFP4: Operation(fp8.mxfp4_needs, fp8.mxfp4, fp8.mxfp4_block, takes_bits=True, is_finite=True),
     FP8_CODES: Operation(fp8.codes_needs, fp8.codes, fp8.block_of, takes_bits=True, is_finite=True),
     FP8_SCALES: Operation(fp8.scales_needs, fp8.scales, takes_bits=True, is_finite=True),
+    LERP: Operation(_same_box, _lerp),
+    CODEBOOK: Operation(_codebook_needs, _codebook),
 }

@@ -1,24 +1,27 @@
 """Lays out any checkpoint as DCP, under the keys that `get_state_dict` and `set_state_dict` use."""
 
+import functools
 import posixpath
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, cast
 
 from shardflow.checkpoint.boxes import ceil_div
 from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.leaves import Leaf, Leaves, dotted
 from shardflow.checkpoint.merging import KeyPath
-from shardflow.checkpoint.model import Checkpoint, Role, Tensor
-from shardflow.checkpoint.output import Output
+from shardflow.checkpoint.model import Checkpoint, Role, Sources, Tensor
+from shardflow.checkpoint.output import Output, Superseded
 from shardflow.checkpoint.values import as_view
 from shardflow.containers.dcp.data_files import DataFiles
 from shardflow.containers.dcp.metadata import METADATA, Chunk, Item, Metadata, pickle_metadata
 from shardflow.containers.stored import Stored, add_leaves
 from shardflow.errors import CheckpointError, UsageError
-from shardflow.formats.state_dict.training_state import settings_for_torch, step_as_tensor
+from shardflow.formats.state_dict.training_state import settings_for_torch, step_as_tensor, step_of
 from shardflow.options.formats import Reading, Reshape
 from shardflow.text import MIB, counted, format_path, some
 from shardflow.transforms.renaming import unpadded
+from shardflow.transforms.schedule_free import in_eval_mode
 
 #: Every rank of the resuming job unpickles all chunks' metadata, so beyond this neighbouring ranks share a chunk.
 _MAX_CHUNKS = 100_000
@@ -27,6 +30,25 @@ _USUAL_FILE_COUNT = 1024
 
 
 def lay_out_dcp(source: Checkpoint, target: Reshape, reading: Reading) -> Output:
+    """Each parameter gets its group's step count, if only that was counted, because torch's Adam needs its own."""
+    counted_by_group = {
+        name: source.scalars.get(name, {}) | {"step": step}
+        for group in source.groups
+        for name in group.names
+        if (step := step_of(source, group, name)) is not source.scalars.get(name, {}).get("step")
+    }
+    if not counted_by_group:
+        return _lay_out(source, target, reading)
+    untouched = replace(source, sources=Sources(list(source.sources.files), source.sources.stripes))
+    output = _lay_out(replace(source, scalars=source.scalars | counted_by_group), target, reading)
+    output.superseded = Superseded(
+        functools.cache(lambda: _lay_out(untouched, target, reading).layout),
+        "An earlier release laid out this result, whose step counts are only in the groups.",
+    )
+    return output
+
+
+def _lay_out(source: Checkpoint, target: Reshape, reading: Reading) -> Output:
     builder = LayoutBuilder(source.sources, source.tensors.values())
     output = Output(builder.layout, "", "")
     prefixes = (
@@ -67,6 +89,11 @@ def _leaves(source: Checkpoint, target: Reshape, output: Output) -> Leaves:
     source.require_masters()
     if not source.optimizer_is_optional:
         source.require_optimizer()
+    if source.zero_stage == 3 and in_eval_mode(source):
+        output.warnings.append(
+            "Under ZeRO-3 a schedule-free optimizer's eval() changed only its flag, so these are train-mode weights. "
+            "After loading, set train_mode to True in each group, before calling train() or eval()."
+        )
     if source.settings_problem:
         raise CheckpointError(source.settings_problem)
     if source.optimizer_problem:

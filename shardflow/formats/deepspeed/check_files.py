@@ -18,6 +18,7 @@ from shardflow.checkpoint.values import as_number
 from shardflow.containers.torch_zip.reader import open_archives
 from shardflow.errors import CheckpointError, UnsupportedError
 from shardflow.findings import Code, Finding
+from shardflow.formats.deepspeed.sequence_parallel import declares_sequence_ranks, has_sequence_ranks
 from shardflow.formats.protocol import FileCheck
 from shardflow.storage.base import Entry, Listing, Store
 from shardflow.text import counted, natural_key, some
@@ -37,6 +38,7 @@ class _File:
     facts: dict[str, Any] = field(default_factory=dict)
     needs_optimizer_files: bool = False
     needs_layer_files: bool = False
+    declares_sequence_ranks: bool = False
 
 
 class _Fault(NamedTuple):
@@ -53,7 +55,9 @@ def check_files(store: Store, folder: str, listing: Listing) -> FileCheck:
     files = in_parallel(lambda pair: _open(store, *pair), named)
     findings = [file.problem for file in files if file.problem]
     # A Universal checkpoint keeps the model files, and its state in `zero/`.
-    faults = [*_disagreements(files), *_absences(files, "zero" in listing.folders)] if files else []
+    faults = (
+        [*_disagreements(files), *_absences(_without_sequence_ranks(files), "zero" in listing.folders)] if files else []
+    )
     for code, predicate, names in faults:
         urls = tuple(store.url(posixpath.join(folder, name)) for name in names)
         findings.append(Finding(code, f"{store.url(folder)} {predicate}", files=urls))
@@ -98,6 +102,7 @@ def _note_facts(file: _File, value: Any) -> None:
         file.facts |= {key: value.get(key) for key in ("global_steps", "dp_world_size", "mp_world_size")}
         file.needs_optimizer_files = value.get("param_shapes") is not None
         file.needs_layer_files = "module" in value and value["module"] is None
+        file.declares_sequence_ranks = declares_sequence_ranks(value)
     elif file.ranks.kind == "optimizer":
         saved = value["optimizer_state_dict"]
         inner = saved.get("base_optimizer_state") or saved["optimizer_state_dict"]
@@ -128,6 +133,15 @@ def _size(files: list[_File], fact: str, seen: Iterable[int | None]) -> int:
     stated = next(iter(_stated(files, fact)), None)
     size = stated if isinstance(stated, int) and stated > 0 else max((rank or 0 for rank in seen), default=0) + 1
     return min(size, _MOST_RANKS_LISTED)
+
+
+def _without_sequence_ranks(files: list[_File]) -> list[_File]:
+    """Return a Ulysses job's files as those of plain data-parallel ranks, with one of its equal model files."""
+    declared = any(file.declares_sequence_ranks for file in files)
+    if list(_stated(files, "mp_world_size")) != [1] or not has_sequence_ranks((f.name for f in files), declared):
+        return files
+    kept = (file for file in files if file.ranks.dp_rank is not None or not file.ranks.mp_rank)
+    return [replace(file, ranks=file.ranks._replace(mp_rank=0)) for file in kept]
 
 
 def _absences(files: list[_File], has_own_state: bool) -> Iterator[_Fault]:

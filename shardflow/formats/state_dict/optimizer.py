@@ -12,6 +12,8 @@ from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.text import some
 
 Settings = dict[str, Any]
+#: bitsandbytes nests a parameter's moments under this key. It loads them with or without it.
+BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
 
 
 class _Unreadable(Exception):
@@ -101,7 +103,7 @@ def _states(
     for key, value in saved.items():
         if key.startswith("param_groups."):
             continue
-        owner, _, state = key.removeprefix("state.").rpartition(".")
+        owner, _, state = key.removeprefix("state.").replace(f".{BITSANDBYTES_STATE}.", ".").rpartition(".")
         if not key.startswith("state.") or owner not in names:
             raise _Unreadable(f"{key} is not the state of one of its parameters. The weights alone can be exported.")
         name = names[owner]

@@ -11,6 +11,7 @@ from shardflow.errors import CheckpointError
 from shardflow.formats.sampling import SAMPLE_BYTES, sample
 from shardflow.formats.state_dict.groups import regroup
 from shardflow.formats.state_dict.param_groups import GivenGroups
+from shardflow.formats.state_dict.placeholders import find_placeholders
 from shardflow.options.formats import Reading
 from shardflow.storage.base import Store
 from shardflow.text import some
@@ -64,6 +65,8 @@ def add_model(
             checkpoint.add(tensor.named(name, role_of(name, tensor)))
     checkpoint.tensors |= states
     checkpoint.optimizer_is_optional = True
+    if placeholders := find_placeholders(checkpoint):
+        checkpoint.masters_problem = f"{placeholders.message}\n{placeholders.remedy}"
     if given and checkpoint.groups:
         regroup(checkpoint, given)
 

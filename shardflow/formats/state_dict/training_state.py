@@ -17,6 +17,17 @@ def is_adam(source: Checkpoint, group: ParameterGroup) -> bool:
     )
 
 
+def step_of(source: Checkpoint, group: ParameterGroup, name: str) -> Any:
+    """Return a parameter's step count, or None. Apex's and Transformer Engine's Adam count in the group.
+
+    Where both have a count, the lower one is left over from an optimizer that did not advance it.
+    """
+    own, shared = source.scalars.get(name, {}).get("step"), (group.settings or {}).get("step")
+    if not as_number(shared) or not source.find(Role.STATE, name, "exp_avg_sq"):
+        return own
+    return shared if own is None or (as_number(shared) or 0) > (as_number(own) or 0) else own
+
+
 def settings_for_torch(source: Checkpoint, group: ParameterGroup) -> dict[str, Any]:
     """Return a group's settings with torch's defaults added.
 

@@ -26,7 +26,7 @@ from shardflow.formats.deepspeed.rules.resolution import GivenRules
 from shardflow.formats.deepspeed.write.expert_groups import join_chunks
 from shardflow.formats.options import ReadOptions
 from shardflow.formats.state_dict.param_groups import GivenGroups
-from shardflow.storage.base import Entry, Store
+from shardflow.storage.base import Store
 
 _STAGES = {1: 1, 2: 2, 3: 3, "optimizer_states": 1, "gradients": 2, "weights": 3}
 #: The keys of `optimizer_state_dict` that describe the layout, and that a writer makes anew.
@@ -44,24 +44,25 @@ class RankOptions:
     per_rank_state: Sequence[str] = ()
     param_groups: GivenGroups | None = None
     rules: GivenRules = field(default_factory=GivenRules)
+    sources: Sources | None = None
 
     @classmethod
     def of(cls, options: ReadOptions) -> "RankOptions":
         reading = options.reading
         rules = GivenRules.of(reading, options.storage_options)
-        return cls(reading.working_weights, reading.per_rank_state, options.param_groups, rules)
+        return cls(reading.working_weights, reading.per_rank_state, options.param_groups, rules, options.sources)
 
 
-def check_optimizer_files(url: str, model: Archive, files: Sequence[Entry], mp_ranks: int) -> None:
+def check_optimizer_files(url: str, model: Archive, names: Sequence[str], mp_ranks: int) -> None:
     saved, ranks = model.value.get("ds_config"), model.value["dp_world_size"]
     config = Config(saved if isinstance(saved, dict) else {}, f"the config saved in {url}")
     shard_group = config.get("zero_optimization", "mics_shard_size")
     if isinstance(shard_group, int) and 0 < shard_group < ranks:
         raise unsupported(url, "a MiCS checkpoint")
-    example = files[0].name if files else optimizer_file_name(0, "bf16_" * (config.precision == "bfloat16"))
+    example = names[0] if names else optimizer_file_name(0, "bf16_" * (config.precision == "bfloat16"))
     remedy = "`export --working-weights` needs no optimizer file, but gives no fp32 masters."
     remedy *= model.name.startswith("mp_rank")
-    rank_state.check_ranks(url, [file.name for file in files], ranks, mp_ranks, example, remedy)
+    rank_state.check_ranks(url, names, ranks, mp_ranks, example, remedy)
 
 
 def read_rank(root: Store, tag: str, sources: Sources, files: RankFiles, options: RankOptions) -> DeepSpeedCheckpoint:

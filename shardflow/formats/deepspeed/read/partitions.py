@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from shardflow.checkpoint import tiling
 from shardflow.checkpoint.boxes import ceil_div
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.merging import KeyPath, Partitioned, Rule, per_rank_paths
@@ -15,7 +18,9 @@ from shardflow.containers.torch_zip.reader import Archive
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.geometry import FlatGroup, undo_round_robin
+from shardflow.formats.deepspeed.read import bitsandbytes
 from shardflow.formats.deepspeed.read.rank_state import DAMAGED, merge_strictly
+from shardflow.formats.state_dict.optimizer import BITSANDBYTES_STATE
 from shardflow.text import format_path, some
 
 Shapes = dict[str, tuple[int, ...]]
@@ -144,7 +149,13 @@ class _Reader:
         for tensor in tensors(Role.MASTER, buffer.masters.parts):
             self.checkpoint.add(tensor)
         scalars = {}
-        for key, value in self._merged_state(buffer).items() if with_state else ():
+        state = self._merged_state(buffer) if with_state else {}
+        quantized = bitsandbytes.is_quantized(state)
+        for rows in bitsandbytes.take_moments(state, width, self.checkpoint.sources).values():
+            self.states += [_from_rows(rows, name, shape, *places[name]) for name, shape in buffer.shapes.items()]
+            if quantized and bitsandbytes.WIDENED not in self.checkpoint.warnings:
+                self.checkpoint.warnings.append(bitsandbytes.WIDENED)
+        for key, value in state.items():
             where = format_path((*buffer.state_path, key))
             if isinstance(value, Partitioned) and not (problem := misfit(where, value.parts)):
                 self.states += tensors(Role.STATE, value.parts, str(key))
@@ -155,7 +166,7 @@ class _Reader:
                     problem if isinstance(value, Partitioned) else f"{self.checkpoint.url}: {where} differs by rank."
                 )
                 self.checkpoint.optimizer_problem = (
-                    f"{problem}\nThis state is not one value per element or per group (8-bit and factored optimizers "
+                    f"{problem}\nThis state is not one value per element or per group (Adafactor and Shampoo "
                     "keep such state), so it cannot be cut for other ranks. The weights alone can be exported."
                 )
         self.checkpoint.scalars |= dict.fromkeys(buffer.shapes, scalars)
@@ -181,10 +192,12 @@ class _Reader:
             # Step counts that differ show files from different steps, which spoils the weights too.
             if key == "step":
                 return Rule.SHARED
-            return Rule.MAY_DIFFER if key in states[0] and _is_scalar(first) else Rule.JOINED
+            view = as_view(first)
+            is_part = key not in states[0] or key == BITSANDBYTES_STATE or (view and len(view.shape) == 1)
+            return Rule.JOINED if is_part else Rule.MAY_DIFFER
 
         merged: dict[Any, Any] = merge_strictly(self.checkpoint.url, self.archives, states, rule_for, buffer.state_path)
-        return merged
+        return dict(merged)
 
     def _read_whole_muon(self, buffer: _Buffer, flat: FlatGroup) -> bool:
         """Unless it is offloaded, each rank holds whole every matrix that its part touches."""
@@ -217,6 +230,12 @@ class _Reader:
             pieces = Striped(self.checkpoint.sources.add_stripes(buffers), flat.width, skip)
             self.states.append(Tensor(name, Role.STATE, held[0].dtype, shape, pieces, MUON_STATE))
         return True
+
+
+def _from_rows(rows: Tensor, name: str, shape: tuple[int, ...], width: int, skip: int, base: int) -> Tensor:
+    """Take a parameter from a buffer that has a row for each rank. Its place is given as for a `Striped` piece."""
+    flat = tiling.view(tiling.narrow(rows, 1, base, base + width), [rows.shape[0] * width])
+    return replace(tiling.view(tiling.narrow(flat, 0, skip, skip + math.prod(shape)), shape), name=name)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -8,13 +8,14 @@ from typing import Any
 from shardflow.checkpoint.experts import NO_EXPERTS, Experts
 from shardflow.checkpoint.model import SourceFile, Sources
 from shardflow.checkpoint.pipeline import Pipeline, layer_prefix
-from shardflow.checkpoint.rank_files import model_file_name
+from shardflow.checkpoint.rank_files import model_file_name, parse_rank_file
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import as_view, same
 from shardflow.containers.read_errors import expecting
 from shardflow.containers.torch_zip.reader import Archive, open_archives
 from shardflow.errors import CheckpointError, IncompleteCheckpointError
 from shardflow.findings import Code, Finding
+from shardflow.formats.deepspeed import sequence_parallel
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.read import expert_files, rank_state
 from shardflow.formats.deepspeed.read.common_fields import fill_common_fields
@@ -37,7 +38,7 @@ def read_checkpoint(root: Store, found: Found, options: RankOptions) -> DeepSpee
 
 
 def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoint:
-    url, sources = root.url(found.tag), Sources()
+    url, sources = root.url(found.tag), options.sources or Sources()
     if not found.model_files:
         raise IncompleteCheckpointError.of(
             Finding(
@@ -49,13 +50,20 @@ def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoin
             )
         )
     archives = open_archives(root, found.model_files, sources)
-    topology = model_parallel_topology(url, archives, found.layer_files)
+    by_sequence = _has_sequence_ranks(archives[0].value, found)
+    topology = model_parallel_topology(url, archives, found.layer_files, by_sequence)
+    names = [file.name for file in found.optimizer_files]
+    if by_sequence:
+        names = list(map(sequence_parallel.without_sequence_rank, names))
+        rank_state.check_one_save(url, archives)
+        archives = _by_dp_rank(archives)
     count, first = topology.pp * topology.tp, archives[0].value
     optimizers: list[Archive] = []
     if _needs_optimizer_files(first, found, options.working_weights):
-        check_optimizer_files(url, archives[0], found.optimizer_files, count)
+        check_optimizer_files(url, archives[0], names, count)
         optimizers = open_archives(root, found.optimizer_files, sources)
         rank_state.check_optimizer_contents(url, optimizers)
+        optimizers = _by_dp_rank(optimizers) if by_sequence else optimizers
     elif found.optimizer_files and first.get("param_shapes") is None:
         raise CheckpointError(f"{url}/{archives[0].name} lists no parameters for ZeRO's files.\n{rank_state.DAMAGED}")
     ranks = list(map(RankFiles, by_mp_rank(archives, count), by_mp_rank(optimizers, count)))
@@ -63,6 +71,7 @@ def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoin
     if count == 1 and first["module"] is not None and not (found.expert_files or first.get("num_experts")):
         checkpoint = read_rank(root, found.tag, sources, ranks[0], options)
         checkpoint.side_files = side_files
+        checkpoint.warnings += [sequence_parallel.RENAMED] * by_sequence
         attach_rules(checkpoint, root, options.rules)
         return checkpoint
 
@@ -77,6 +86,19 @@ def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoin
         expert_files.check_placement(rank, experts, root)
     join_ranks(whole, root, options.rules)
     return whole
+
+
+def _has_sequence_ranks(state: Any, found: Found) -> bool:
+    if not isinstance(state, dict) or state.get("mp_world_size") != 1 or found.layer_files or found.expert_files:
+        return False
+    names = (file.name for file in (*found.model_files, *found.optimizer_files))
+    return sequence_parallel.has_sequence_ranks(names, sequence_parallel.declares_sequence_ranks(state))
+
+
+def _by_dp_rank(archives: list[Archive]) -> list[Archive]:
+    """Return one file for each data-parallel rank. Model files without such a rank are copies of the first."""
+    ranks = {file.dp_rank or 0: one for one in reversed(archives) if (file := parse_rank_file(one.name))}
+    return [ranks[rank] for rank in sorted(ranks)]
 
 
 def _needs_optimizer_files(state: dict[str, Any], found: Found, working_weights: bool) -> bool:

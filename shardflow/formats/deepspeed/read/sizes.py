@@ -10,13 +10,14 @@ from shardflow.containers.torch_zip.reader import Archive
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.read import rank_state
 from shardflow.formats.deepspeed.read.module import entries, read_shapes
+from shardflow.formats.deepspeed.sequence_parallel import without_sequence_rank
 from shardflow.storage.base import Entry
 
 
 def by_mp_rank(archives: Sequence[Archive], count: int) -> list[list[Archive]]:
     ranks: list[list[Archive]] = [[] for _ in range(count)]
     for archive in archives:
-        ranks[_mp_rank(archive.name)].append(archive)
+        ranks[_mp_rank(archive.name) if count > 1 else 0].append(archive)
     return ranks
 
 
@@ -26,8 +27,10 @@ def _mp_rank(name: str) -> int:
     return file.mp_rank
 
 
-def model_parallel_topology(url: str, archives: Sequence[Archive], layer_files: Sequence[Entry] = ()) -> Topology:
-    """`archives` are all the model files, in rank order."""
+def model_parallel_topology(
+    url: str, archives: Sequence[Archive], layer_files: Sequence[Entry] = (), by_sequence: bool = False
+) -> Topology:
+    """`archives` are all the model files, in rank order. `by_sequence` says that their names carry sequence ranks."""
     for archive in archives:
         if not isinstance(archive.value, dict) or not {"module", "dp_world_size"} <= archive.value.keys():
             raise rank_state.wrong_kind(url, archive, "a DeepSpeed model file: it has no module or dp_world_size")
@@ -37,6 +40,7 @@ def model_parallel_topology(url: str, archives: Sequence[Archive], layer_files: 
         if type(size) is not int or size < 1:
             raise rank_state.mixed(url, [archives[0].name], f"{url}/{archives[0].name} gives {size!r} as {key}.")
     names, zero3 = [archive.name for archive in archives], not archives[0].name.startswith("mp_rank")
+    names = list(map(without_sequence_rank, names)) if by_sequence else names
     rank_state.check_ranks(url, names, dp if zero3 else 1, count, model_file_name(0 if zero3 else None))
     rank_state.check_names(url, archives)
     leading = [ranks[0] for ranks in by_mp_rank(archives, count)]

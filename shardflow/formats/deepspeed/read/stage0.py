@@ -12,6 +12,7 @@ from shardflow.checkpoint.values import Storage, View, as_view
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.read.sampling import rounds_to
+from shardflow.formats.state_dict.optimizer import BITSANDBYTES_STATE
 from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.storage.base import Store
 from shardflow.text import some
@@ -42,7 +43,7 @@ def read_stage0(
         return
     has_masters = "fp32_groups" in saved or "fp32_groups_flat" in saved
     groups = inner["param_groups"]
-    states = [[inner["state"].get(index, {}) for index in group["params"]] for group in groups]
+    states = [[_unnested(inner["state"].get(index, {})) for index in group["params"]] for group in groups]
     names = given.names(len(groups)) if given else None
     if names and (unknown := [name for group in names for name in group if name not in weights]):
         raise UsageError(f"--param-groups names {some(unknown)}, but the checkpoint has no such parameter.")
@@ -80,6 +81,11 @@ def read_stage0(
         checkpoint.add(Tensor(name, Role.MASTER, master.dtype, master.shape, master.pieces))
     for name, state in zip(itertools.chain(*names), itertools.chain(*states), strict=True):
         _add_state(checkpoint, name, weights[name].shape, state)
+
+
+def _unnested(state: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = state.get(BITSANDBYTES_STATE, {})
+    return {key: value for key, value in state.items() if key != BITSANDBYTES_STATE} | nested
 
 
 def _view(value: Any) -> View:

@@ -7,7 +7,7 @@ from shardflow.checkpoint.values import as_json, as_number, same
 from shardflow.errors import CheckpointError
 from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.geometry import FlatGroup
-from shardflow.formats.state_dict.training_state import step_as_int, step_as_tensor
+from shardflow.formats.state_dict.training_state import step_as_int, step_as_tensor, step_of
 from shardflow.storage.base import is_inside
 from shardflow.text import some
 
@@ -22,6 +22,9 @@ def refuse_what_is_lost(source: Checkpoint) -> None:
     states: dict[str, set[str]] = {name: set(source.scalars.get(name, ())) for name in names}
     for tensor in source.with_role(Role.STATE):
         states[tensor.name].add(tensor.state)
+    steps_of = {name: step_of(source, group, name) for group in source.groups for name in group.names}
+    for name in (name for name, step in steps_of.items() if step is not None):
+        states[name].add("step")
     if not any(states.values()):
         raise CheckpointError(
             f"{source.url} holds no optimizer state, and DeepSpeed's Universal loader needs Adam's.\n"
@@ -33,7 +36,7 @@ def refuse_what_is_lost(source: Checkpoint) -> None:
             f"{source.url} has {some(sorted(states[odd[0]])) or 'no state'} for {some(odd, 3)}.\n{NATIVE}"
         )
     for index, group in enumerate(source.groups):
-        steps = {as_number(source.scalars[name]["step"]): name for name in group.names}
+        steps = {as_number(steps_of[name]): name for name in group.names}
         if len(steps) > 1:
             raise CheckpointError(
                 f"{some(steps.values(), 3)} differ in their step count, but ZeRO keeps one for all of group {index}.\n"
@@ -47,7 +50,7 @@ def refuse_what_is_lost(source: Checkpoint) -> None:
 
 def saved_step(source: Checkpoint, group: ParameterGroup) -> Any:
     """Return a group's step count in the type that its optimizer uses, since the loader installs it as it is."""
-    settings, step = group.settings or {}, source.scalars[group.names[0]]["step"]
+    settings, step = group.settings or {}, step_of(source, group, group.names[0])
     is_deepspeed_s = "bias_correction" in settings and "foreach" not in settings
     return step_as_int(step) if is_deepspeed_s else step_as_tensor(step)
 

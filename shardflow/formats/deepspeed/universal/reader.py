@@ -35,7 +35,7 @@ from shardflow.text import some
 
 
 def read_checkpoint(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoint:
-    url, sources = root.url(found.tag), Sources()
+    url, sources = root.url(found.tag), options.sources or Sources()
     if options.working_weights:
         raise UsageError(f"{url} is a Universal checkpoint. Leave --working-weights out, and cast with --dtype.")
     saved = open_archives(root, [found.optimizer_file], sources)[0].value
@@ -155,6 +155,8 @@ def _read_groups(
         whole.groups = [ParameterGroup(list(dict.fromkeys(names)), None)]
         return
     by_buffer = saved.get("optimizer_state_dict", {}).get("state", {})
+    if KEY in saved and all("step" in group for group in groups if group["params"]):
+        by_buffer = {}  # Its one count is there only for the stage-3 loader.
     for index, group in enumerate(groups):
         own = {
             name: steps[name] if steps else by_buffer.get(at, {}).get("step")

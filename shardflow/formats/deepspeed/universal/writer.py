@@ -65,6 +65,8 @@ def _lay_out(source: DeepSpeedCheckpoint, target: Reshape, job: Config | None, o
         devices.update(pickled.source_devices)
         add_archive(builder, f"{tag}/{path}", pickled)
 
+    # An optimizer that counts steps in its groups would load a parameter's count, and never advance it.
+    has_own_steps = any("step" in scalars for scalars in source.scalars.values())
     for group in (group for group in source.groups if group.names):
         step = loader.saved_step(source, group)
         for name in group.names:
@@ -72,7 +74,8 @@ def _lay_out(source: DeepSpeedCheckpoint, target: Reshape, job: Config | None, o
                 tensor = tensors[role, name, state]
                 value = NewStorage("float32" if source.native.widen else tensor.dtype, tensor).tensor(tensor.shape)
                 add(f"{ZERO}/{name}/{stem}.pt", {cutting.PARAM: value, **cutting.cut_keys(tensor, source.native.rules)})
-            add(f"{ZERO}/{name}/step.pt", step)
+            if has_own_steps:
+                add(f"{ZERO}/{name}/step.pt", step)
 
     stage, remarks = target.zero_stage or (job.stage if job else None), list[str]()
     add(f"{ZERO}/{OPTIMIZER_STATE}", _optimizer_state(source, run, job, remarks))

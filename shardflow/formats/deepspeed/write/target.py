@@ -12,6 +12,7 @@ from shardflow.formats.deepspeed.geometry import round_robin
 from shardflow.formats.deepspeed.read.module import module_views
 from shardflow.formats.deepspeed.write import batch
 from shardflow.options.formats import Reshape
+from shardflow.transforms.schedule_free import in_eval_mode
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ def choose_target(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> Targe
         raise CheckpointError(
             f"--ds-config trains in {job.precision}, but the checkpoint was trained in {source.native.precision}.\n"
             "A reshape keeps the working weights and the loss scaler, so it cannot change the precision."
+        )
+    if (stage == 3) != (source.zero_stage == 3) and in_eval_mode(source):
+        raise CheckpointError(
+            f"{source.url} was saved after a schedule-free optimizer's eval(), which moves the weights under every "
+            "stage but 3. The job's train() would then start from the wrong ones.\n"
+            f"Choose {'stage 1 or 2' if stage == 3 else 'stage 3'}, or save in train mode."
         )
     bf16_optimizer = source.native.bf16_optimizer
     if stage and (job or stage != source.native.stage):
