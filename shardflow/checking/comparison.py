@@ -1,15 +1,18 @@
 """`verify`: all that two checkpoints of any layout store, value by value."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardflow.checking.adapters import pair_adapters
 from shardflow.checking.files import may_hold_tensors, side_file_pairs, unread_optimizer_pairs
 from shardflow.checking.manifests import verify_manifests
-from shardflow.checking.opening import open_sides
+from shardflow.checking.opening import Opened, open_sides
 from shardflow.checking.pairing import Pair, Pairing
 from shardflow.checking.report import Difference, Tally, Verification
 from shardflow.checking.training_state import compare_training_state
+from shardflow.conversion.engines import other_engines
 from shardflow.conversion.replicas import differing_replicas
 from shardflow.errors import CheckpointError
 from shardflow.options.jobs import Check, Source
@@ -27,7 +30,30 @@ def verify(check: Check) -> Verification:
 
 def _verify_checkpoints(check: Check, other: Source) -> Verification:
     tally = Tally()
-    first, second = sides = open_sides(check.source, other, check.hf, tally)
+    sides = open_sides(check.source, other, check.hf, tally)
+    counts = _compare_sides(sides, check, tally)
+    for sources in _other_engines(sides, tally):
+        counts.update(_compare_sides(open_sides(sources[0], sources[1], None, tally), check, tally))
+    urls = sides[0].url, sides[1].url
+    return tally.conclude(*urls, tensors=counts["tensors"], files=counts["files"], size=counts["size"])
+
+
+def _other_engines(sides: tuple[Opened, Opened], tally: Tally) -> list[list[Source]]:
+    """Return both sides of each further engine that they share, and report those that only one has."""
+    places = [side.discovered for side in sides]
+    tags = [other_engines(place.found, place.given, place.source.reading.tag) for place in places]
+    for place, own, rest in zip(places, tags, reversed(tags), strict=True):
+        tally.skip([tag for tag in own if tag not in rest], f"only {place.root.url()} has these engines", tensor=True)
+    return [
+        [replace(p.source, url=p.root.url(tag), reading=replace(p.source.reading, tag=None)) for p in places]
+        for tag in tags[0]
+        if tag in tags[1]
+    ]
+
+
+def _compare_sides(sides: tuple[Opened, Opened], check: Check, tally: Tally) -> Counter[str]:
+    """Return the numbers of tensors, files and bytes that were compared."""
+    first, second = sides
     pairing = Pairing(sides, tally)
     if not pairing.pairs and not tally.differences:
         raise CheckpointError(f"{first.url} and {second.url} hold no tensors to compare.")
@@ -47,7 +73,7 @@ def _verify_checkpoints(check: Check, other: Source) -> Verification:
         damaged = compare_records(reader.sources, reader.spans, reader.store)[1]
         tally.differences += [Difference(record, mismatch_in(record)) for record in damaged]
     tensors = sum(not pair.excuse for pair in pairing.pairs) + len(records)
-    return tally.conclude(first.url, second.url, tensors=tensors, files=len(files), size=size)
+    return Counter(tensors=tensors, files=len(files), size=size)
 
 
 def _compare(pairs: Sequence[Pair], sides: list[Side], check: Check, tally: Tally) -> int:

@@ -12,6 +12,7 @@ from shardflow.checking.saved_values import LOSS_SCALER, Saved, flattened, saved
 from shardflow.checkpoint.leaves import dotted
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.checkpoint.values import Record, as_json, as_number, same
+from shardflow.formats.state_dict.training_state import step_of
 from shardflow.text import some
 
 _ROLE = "training state"
@@ -147,5 +148,6 @@ def _settings(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
         shared = {key: value for key, value in (group.settings or {}).items() if key not in ignored}
         for name in group.names:
             own = checkpoint.scalars.get(name, {})
+            own = own | {"step": step_of(checkpoint, group, name)} if "step" in own else own
             settings[name] = shared | own | {f"group's {key}": shared[key] for key in own if key in shared}
     return settings

@@ -27,6 +27,7 @@ from shardflow.settings.files import Document
 from shardflow.storage.base import Store
 from shardflow.text import some
 from shardflow.transforms.renaming import without_padding
+from shardflow.transforms.schedule_free import for_evaluation
 from shardflow.transforms.selection import all_names, matching, rename, select
 from shardflow.transforms.wrappers import COMPILED, HIDDEN, without_wrapper
 
@@ -53,6 +54,8 @@ def exported(checkpoint: Checkpoint, options: Export, root: Store, storage_optio
     """
     checkpoint.require_masters()
     given, saved, notes = given_config(options, storage_options), saved_config(checkpoint, root), list[str]()
+    warnings: list[str] = []
+    checkpoint = for_evaluation(checkpoint, options.with_optimizer, notes, warnings)
     stated = given.data if given and not quantization_of(saved) else saved
     weights = find_quantized(checkpoint, stated) if options.dtype else []
     source = dequantized(checkpoint, weights, stated, options.dtype, notes) if weights and options.dtype else checkpoint
@@ -60,7 +63,7 @@ def exported(checkpoint: Checkpoint, options: Export, root: Store, storage_optio
     if not any("_wrapped_module" in pattern for pattern in patterns):
         source = _unwrapped(source, HIDDEN, notes)
     result = _mapped(checkpoint, source, options, root, given, storage_options, saved_adapters=True)
-    result.notes[:0] = notes
+    result.notes[:0], result.warnings[:0] = notes, warnings
 
     config = saved if result.config is None else result.config
     if not options.hf:

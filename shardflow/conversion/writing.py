@@ -21,7 +21,6 @@ from shardflow.formats.options import WriteOptions
 from shardflow.formats.protocol import Found, WritableFormat
 from shardflow.options.formats import Export, Reshape
 from shardflow.options.jobs import Source
-from shardflow.transforms.schedule_free import for_evaluation
 
 #: The fields of `Reading` that say how tensors are split, which the source's format or the target's may act on.
 _SPLIT_OPTIONS = ("rules", "vocab_size")
@@ -35,7 +34,7 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         warn_of_unused(checkpoint, source.reading, unused, "whose tensors are written as they are")
         given = settings, source.reading, found.root, source.options
         if isinstance(target, Export):
-            return _export_for_evaluation(checkpoint, format, WriteOptions(target, *given))
+            return _export(checkpoint, format, WriteOptions(target, *given))
         retyped = for_reshape(checkpoint, target, found.root)
         checkpoint = retyped.checkpoint
         adapters = take_adapters(checkpoint, found.root)
@@ -52,20 +51,6 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         if retyped.config and not is_translated:
             replace_config(output.layout, retyped.config)
         return output
-
-
-def _export_for_evaluation(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Export]) -> Output:
-    notes: list[str] = []
-    evaluated = for_evaluation(checkpoint, options.target.with_optimizer, notes, checkpoint.warnings)
-    saved = replace(checkpoint, sources=Sources(list(checkpoint.sources.files), checkpoint.sources.stripes))
-    output = _export(evaluated, format, options)
-    output.notes += notes
-    if evaluated is not checkpoint:
-        output.superseded = Superseded(
-            functools.cache(lambda: _export(saved, format, options).layout),
-            "An earlier release wrote this result, which holds a schedule-free optimizer's train-mode weights.",
-        )
-    return output
 
 
 def _export(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Export]) -> Output:

@@ -163,6 +163,7 @@ def test_steps_counted_by_group_reach_dcp_and_universal(tmp_path, stage, left_ov
     steps = {f"optimizer.state.{name}.step": torch.tensor(0.0) for name in model.tensors["fp32"]}
     dcp.load(steps, checkpoint_id=tmp_path / "dcp", no_dist=True)
     assert {step.item() for step in steps.values()} == {7}
+    shardflow.verify(source, tmp_path / "dcp")
     shardflow.reshape(source, tmp_path / "universal", format="universal")
     shardflow.reshape(tmp_path / "universal", tmp_path / "out", dp=3, zero_stage=2)
     assert_state(tmp_path / "out", model, Settings(3, 2), {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"})
@@ -182,6 +183,15 @@ def test_every_engine_is_reshaped(tmp_path, options):
         shardflow.export(tmp_path / "out", tmp_path / tag, tag=tag)
         names = [f"{layer}.{kind}" for layer in (0, 2) for kind in ("weight", "bias")]
         assert_masters(tmp_path / tag, {name: expected[f"{tag}/{name}"] for name in names})
+
+
+def test_verify_compares_every_engine(tmp_path):
+    source = REPORTED / "two-engines" / "input"
+    copy = shutil.copytree(source, tmp_path / "copy")
+    shutil.rmtree(copy / "pytorch_model")
+    shutil.copytree(source / "pytorch_model_1", copy / "pytorch_model")
+    with pytest.raises(CheckpointError, match=r"0\.weight"):
+        shardflow.verify(source, copy)
 
 
 def test_one_engine_can_be_chosen(tmp_path):
