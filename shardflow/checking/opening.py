@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from shardflow.checking.namings import into_one_naming
 from shardflow.checking.report import Difference, Tally
 from shardflow.checkpoint.model import Checkpoint, Tensor
 from shardflow.conversion import stages
@@ -80,8 +81,11 @@ def open_sides(source: Source, other: Source, hf: str | None, tally: Tally) -> t
         elif made.options.get("dtype"):
             retyped = for_reshape(original.checkpoint, _recorded(made, Reshape), original.discovered.root)
             original.model = retyped.checkpoint
-    if hf and not any(side.is_result and side.is_export for side in sides):
-        raise UsageError("--hf is for an export with a manifest, and neither side is one.")
+    made = None if derived is None else manifests[derived]
+    if made and not _is_export(made):
+        into_one_naming(sides, hf or _recorded(made, Reshape).hf, tally)
+    elif not (made and made.options.get("hf")):
+        into_one_naming(sides, hf, tally)
     return sides[0], sides[1]
 
 

@@ -81,6 +81,8 @@ class Model:
     states: list[tuple[str, Arrangement]]
     #: The checkpoint's names that are no part of the model, each with the reason.
     dropped: dict[str, str]
+    #: Those of them that hold trained values, which nothing else in the model has.
+    lost: dict[str, str]
 
 
 class StoredTensor(NamedTuple):

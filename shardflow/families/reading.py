@@ -63,12 +63,15 @@ def read_model(
     if match.naming is not family.hub and match.naming is not family.in_memory:
         notes.append(f"The tensors are read in {match.naming.framework}'s layout.")
     dropped = _dropped(match, notes, warnings)
-    dropped |= values.drop_zeros({name: tensors[name] for name in match.zeros}, family.model_type, notes, warnings)
+    trained = values.check_zeros({name: tensors[name] for name in match.zeros}, family.model_type, notes, warnings)
+    lost = {name: reason for name, reason in match.dropped.items() if reason}
+    lost |= dict.fromkeys(trained, f"transformers' {family.model_type} has no expert bias")
+    dropped |= dict.fromkeys(match.zeros, "it is all zeros") | lost
     if tied and (head := match.hits.get(family.head)) and head.tensor is not match.hits[family.embedding].tensor:
         dropped[head.tensor.name] = "it is a copy of the embedding, to which the config ties it"
     fields |= {VOCABULARY: scope[VOCABULARY], TIED: tied}
     config = whole_config(family, match.naming, evidence, fields, warnings)
-    return Model(checkpoint, family, match.naming, config, sizes, weights, states, dropped)
+    return Model(checkpoint, family, match.naming, config, sizes, weights, states, dropped, lost)
 
 
 def best_match(family: Family, tensors: Mapping[str, Tensor], scope: Mapping[str, Any]) -> Match:

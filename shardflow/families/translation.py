@@ -47,6 +47,8 @@ class Translation:
     warnings: list[str]
     #: The settings of the run that loads the result, in its framework's words.
     args: dict[str, Any] = field(default_factory=dict)
+    #: The source's trained tensors that are left out, each with the reason.
+    lost: dict[str, str] = field(default_factory=dict)
 
 
 def translate(selected: Checkpoint, whole: Checkpoint, root: Store, request: Request) -> Translation:
@@ -75,7 +77,7 @@ def translate(selected: Checkpoint, whole: Checkpoint, root: Store, request: Req
         in_model_order(result, naming)
     dtype = request.target.get("dtype") or result.state_dict()[stored_name(model, naming, family.embedding)].dtype
     config = model.config | {"dtype": dtype, "torch_dtype": dtype}
-    return Translation(result, config, notes, warnings, args)
+    return Translation(result, config, notes, warnings, args, model.lost)
 
 
 def _naming(family: Family, name: str) -> Naming:

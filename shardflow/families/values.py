@@ -25,10 +25,10 @@ class Values(NamedTuple):
         ranges = ((at, min(at + _ELEMENTS_AT_ONCE, head.numel)) for at in range(0, head.numel, _ELEMENTS_AT_ONCE))
         return all(self.read(head, *one) == self.read(embedding, *one) for one in ranges)
 
-    def drop_zeros(
+    def check_zeros(
         self, tensors: Mapping[str, Tensor], model_type: str, notes: list[str], warnings: list[str]
-    ) -> dict[str, str]:
-        """Return the reason for leaving out each of these buffers. One that is not all zeros needs the user's word."""
+    ) -> list[str]:
+        """Return those of the buffers that are not all zeros. Leaving such a one out needs the user's word."""
         trained = [name for name, tensor in tensors.items() if any(self.read(tensor, 0, tensor.numel))]
         if trained and not self.drop_expert_bias:
             raise CheckpointError(
@@ -40,4 +40,4 @@ class Values(NamedTuple):
             warnings.append(f"{folded(trained)} is left out, so the router picks other experts than in training.")
         if zeros := [name for name in tensors if name not in trained]:
             notes.append(f"Left out, since they are all zeros: {folded(zeros)}.")
-        return dict.fromkeys(zeros, "it is all zeros") | dict.fromkeys(trained, "--drop-expert-bias was given")
+        return trained

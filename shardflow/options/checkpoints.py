@@ -92,7 +92,7 @@ class VerifyOptions(OneOff, Budgeted, BetweenStores, ReadingWeights):
     )
     hf: OptionalAddress = option(
         default=None,
-        help="The mapping file that B was exported with.",
+        help="The family of two checkpoints whose names differ.",
         check=optional(location),
         metavar="FILE",
         names="file or preset",
@@ -111,7 +111,7 @@ class DiffOptions(OneOff, Computing, BetweenStores, ReadingWeights):
     )
     hf: OptionalAddress = option(
         default=None,
-        help="The mapping file that one side was exported with.",
+        help="The family of two checkpoints whose names differ.",
         check=optional(location),
         metavar="FILE",
         names="file or preset",

@@ -13,6 +13,15 @@ from shardflow.families.presets import preset
 
 TABLE = preset("namings/shared", "model_types").data
 QUICK = ("qwen2_5_vl", "gemma3", "glm4_moe")
+#: What these need before their default configs describe a model.
+NEEDED = {
+    "dots1": {"n_routed_experts": 2, "n_shared_experts": 1, "num_experts_per_tok": 1, "num_hidden_layers": 2},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_hidden_layers": 2},
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "num_hidden_layers": 1}},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+}
+#: One type is only ever a part of another.
+BUILT = [name for name in covered() if name != "qwen3_omni_moe_text"]
 
 
 def types_with_rules():
@@ -49,7 +58,7 @@ def meta_model(model_type):
     import transformers
     from transformers.models.auto import modeling_auto as auto
 
-    config = transformers.AutoConfig.for_model(model_type)
+    config = transformers.AutoConfig.for_model(model_type, **NEEDED.get(model_type, {}))
     for one in (config, config.get_text_config()):  # Hundreds of experts would only take longer.
         for key in ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"):
             if type(getattr(one, key, None)) is int:
@@ -57,6 +66,7 @@ def meta_model(model_type):
     listed = (
         auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
         auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
         auto.MODEL_MAPPING_NAMES,
     )
     with torch.device("meta"):
@@ -64,7 +74,7 @@ def meta_model(model_type):
 
 
 @pytest.mark.parametrize(
-    "model_type", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in covered()]
+    "model_type", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in BUILT]
 )
 def test_the_names_and_shapes_are_those_of_save_pretrained(model_type):
     from transformers.core_model_loading import revert_weight_conversion

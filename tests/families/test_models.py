@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shardflow
+from shardflow.checkpoint.model import Role
 from shardflow.conversion import exported
 from shardflow.families.presets import preset_names
+from shardflow.formats import registry
 from tests.families.test_hf import loaded
 from tests.families.test_namings import FACTORS, contents, with_moments
 from tests.support import cases
@@ -108,6 +110,7 @@ def test_zero_gets_the_model_s_order_and_a_config(run_of, tmp_path):
     assert list(saved["param_shapes"][0]) == [name for name, _ in model.named_parameters()]
     assert list(saved["module"]) == list(model.state_dict())
     cases.assert_same_bits(saved["module"], model.state_dict())
+    shardflow.verify(tmp_path / "hub", tmp_path / "zero")
     shardflow.export(tmp_path / "zero", tmp_path / "again", hf="auto", with_optimizer=True)
     cases.assert_same_bits(contents(tmp_path / "again")[0], contents(tmp_path / "hub")[0])
 
@@ -138,6 +141,30 @@ def test_deepseek_s_extra_layer_is_dropped_with_a_warning_and_its_bias_is_not_ca
     wanted = {key: tensor if ".mlp.gate." in key else tensor.bfloat16() for key, tensor in saved.items()}
     cases.assert_same_bits(cases.load_folder(tmp_path / "out"), wanted)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["num_nextn_predict_layers"] == 0
+
+
+def test_verify_finds_one_changed_value_across_two_namings(run_of, tmp_path):
+    _, folder = run_of("mixtral")
+    shardflow.verify(folder / "run", folder / "pretrained")
+    name = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
+    tensor = cases.load_folder(folder / "pretrained")[name]
+    tensor[-1, -1] += 1
+    with pytest.raises(shardflow.CheckpointError) as caught:
+        shardflow.verify(folder / "run", changed(tmp_path / "other", folder / "pretrained", {name: tensor}))
+    assert [difference.name for difference in caught.value.report.differences] == [name]
+
+
+def test_a_format_gets_the_naming_that_it_declares(run_of, tmp_path):
+    _, folder = run_of("qwen3_moe")
+    dcp = registry.formats()["dcp"]
+    with mock.patch.object(dcp, "naming", "megatron"), mock.patch.object(dcp, "lay_out", wraps=dcp.lay_out) as lay_out:
+        shardflow.reshape(folder / "run", tmp_path / "first", format="dcp")
+        model, options = lay_out.call_args.args
+        assert (model.architecture["moe_layer_freq"], options.config["model_type"]) == ([1, 0], "qwen3_moe")
+        assert model.find(Role.STATE, "decoder.layers.0.mlp.experts.experts.linear_fc1.weight", "exp_avg")
+        shardflow.reshape(tmp_path / "first", tmp_path / "second", dp=2)
+        assert lay_out.call_args.args[0].native is not None
+    shardflow.verify(folder / "run", tmp_path / "second")
 
 
 def test_a_critic_keeps_its_own_head(run_of, tmp_path):

@@ -25,8 +25,8 @@ covered:
     inside: {.mlp.: .block_sparse_moe., .router.weight: .gate.weight}
   - model_types: [granitemoe, granitemoehybrid, granitemoeshared]
     inside:
-      .experts.gate_up_proj: .input_linear.weight
-      .experts.down_proj: .output_linear.weight
+      _moe.experts.gate_up_proj: _moe.input_linear.weight
+      _moe.experts.down_proj: _moe.output_linear.weight
       .router.weight: .router.layer.weight
   - model_types: [aria_text]
     inside: {.experts.gate_up_proj: .experts.fc1.weight, .experts.down_proj: .experts.fc2.weight}
