@@ -6,7 +6,7 @@ from shardflow.checking.files import skip_files
 from shardflow.checking.report import Difference, Tally, Verification
 from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.checkpoint.model import SourceFile
-from shardflow.checkpoint.pointers import read_pointer
+from shardflow.checkpoint.pointers import TRACKER, pointed_folder, read_pointer
 from shardflow.errors import CheckpointError
 from shardflow.formats.detection import format_of
 from shardflow.formats.registry import file_roles
@@ -94,7 +94,9 @@ def _check_pointers(store: Store, tree: dict[str, Listing]) -> tuple[list[Differ
     ]
     differences = []
     for file, tag in zip(pointers, in_parallel(lambda file: read_pointer(store, file), pointers), strict=True):
-        if not tag or not tree.get(posixpath.join(posixpath.dirname(file.path), tag), Listing()).files:
+        folder = posixpath.dirname(file.path)
+        named = tree.get(posixpath.join(folder, pointed_folder(file.name, tag, tree[folder].folders)), Listing())
+        if not tag or not (named.files or (file.name == TRACKER and named.folders)):
             differences.append(Difference(file.path, f"{file.path} names {tag!r}, which is not there."))
     return differences, {file.path for file in pointers}
 

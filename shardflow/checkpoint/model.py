@@ -142,6 +142,8 @@ class Checkpoint(Generic[Native_co]):
     differing: list[str] = field(default_factory=list)
     #: What the run recorded about its model among its values, such as Megatron's `args`.
     architecture: dict[str, Any] = field(default_factory=dict)
+    #: An adapter_config.json for its LoRA tensors, where the run recorded their settings in another form.
+    adapter_config: bytes | None = None
 
     # The optimizer and the run.
     groups: list[ParameterGroup] = field(default_factory=list)
@@ -213,8 +215,13 @@ class Checkpoint(Generic[Native_co]):
 
     def side_file(self, name: str) -> SourceFile | None:
         """The side file of this name at the root or in the tag's folder. If both have one, the tag's is returned."""
-        near = (file for file in reversed(self.side_files) if file.path.count("/") < 2)
-        return next((file for file in near if file.path.rpartition("/")[2] == name), None)
+        return self.files_near().get(name)
+
+    def files_near(self) -> dict[str, SourceFile]:
+        """The side files at the root, in the tag's folder, and in the `huggingface/` that verl saves there, by name."""
+        folders = self.tag, f"{self.tag}/huggingface"
+        near = (f for f in self.side_files if f.path.count("/") < 2 or f.path.rpartition("/")[0] in folders)
+        return {file.path.rpartition("/")[2]: file for file in near}
 
     def unpadded_shape(self, tensor: Tensor) -> tuple[int, ...]:
         rows = self.unpadded_rows.get(tensor.name)

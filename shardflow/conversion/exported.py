@@ -188,7 +188,7 @@ def _add_adapters(
         result.config = given.data
     elif given:
         raise given.error((), "without --hf, --model-config must be a whole config.json or adapter_config.json.")
-    adapters = find_adapters(whole, root, result.warnings, config, as_saved)
+    adapters = find_adapters(whole, root, result.warnings, config or whole.adapter_config, as_saved)
     if given and config and not adapters:
         why = result.warnings[-1] if result.warnings else f"{whole.url} holds no LoRA tensors."
         raise UsageError(f"--model-config {given.name} does not fit the checkpoint. {why}")

@@ -36,6 +36,8 @@ def locate(store: Store, tag: str | None) -> Place:
     listing = store.list_folder()
     if not listing.files and not listing.folders:
         return _file(store, tag)
+    if above := next((f for f in registry.formats().values() if f.detect_above(store, listing, tag)), None):
+        return Place(above, store, listing, tag)
     own = format_of(listing)
     named = tag or _read_pointer(store, listing)
     if named and is_inside(named) and named.split("/")[0] in listing.folders:

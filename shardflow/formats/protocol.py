@@ -92,6 +92,13 @@ class Format(Protocol):
     #: The naming in configs/namings/ that its tensors always have. A reshape into it translates any other source.
     naming: str | None = None
 
+    def detect_above(self, store: Store, listing: Listing, tag: str | None) -> bool:
+        """Whether a folder that the user has named holds its checkpoints in folders that only it can choose among.
+
+        It may list those folders. If so, `discover` starts from this folder, with the user's `tag` as the place's name.
+        """
+        return False
+
     @abstractmethod
     def detect(self, listing: Listing) -> bool:
         """Whether a folder is such a checkpoint, or the root of one."""

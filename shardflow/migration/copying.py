@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from shardflow.checkpoint.pointers import TRACKER
 from shardflow.errors import CheckpointError
 from shardflow.formats.registry import file_roles
 from shardflow.migration.folders import Folder
@@ -171,9 +172,16 @@ class _Copying:
         self._surveyed.warnings += result.warnings[len(at.faults) :]
         return result.status
 
+    def _named_by(self, pointer: Pointer) -> Survey | None:
+        """verl's tracker names a folder with a checkpoint for each role. The one in the worst state counts."""
+        if pointer.target in self._surveys or pointer.name != TRACKER:
+            return self._surveys.get(pointer.target)
+        roles = (at for path, at in self._surveys.items() if posixpath.dirname(path) == pointer.target)
+        return max(roles, key=lambda at: bool(at.obstacle), default=None)
+
     def copy_pointers(self, folder: Folder) -> None:
         for pointer in (pointer for pointer in self._surveyed.pointers if pointer.folder == folder.path):
-            target, tag = self._surveys.get(pointer.target), posixpath.basename(pointer.target)
+            target, tag = self._named_by(pointer), posixpath.basename(pointer.target)
             if target is None and (not self._job.include_incomplete or (pointer.seen and not pointer.is_there())):
                 self.left_out.append(f"{pointer.path}: It names {tag!r}, which is no checkpoint in the source.")
             elif target and (target.obstacle or (self.done[folder.path].reason and folder.is_trainer_folder)):

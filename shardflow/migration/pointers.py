@@ -2,13 +2,13 @@
 
 import contextlib
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import msgspec
 
 from shardflow.checkpoint.file_names import MANIFEST_NAME
-from shardflow.checkpoint.pointers import MAX_POINTER_BYTES, pointed_tag
+from shardflow.checkpoint.pointers import MAX_POINTER_BYTES, pointed_folder, pointed_tag
 from shardflow.errors import CheckpointError, StorageError
 from shardflow.storage.base import Entry, Store, is_inside
 from shardflow.text import natural_key
@@ -40,6 +40,8 @@ class Pointer:
     #: The destination's own file of this name, when it was last looked at.
     seen: Entry | None = None
     _seen_content: bytes = b""
+    #: The folders beside it in the source.
+    beside: Collection[str] = ()
 
     def __post_init__(self) -> None:
         self._look()
@@ -56,7 +58,7 @@ class Pointer:
 
     @property
     def target(self) -> str:
-        return posixpath.join(self.folder, pointed_tag(self.content))
+        return posixpath.join(self.folder, pointed_folder(self.name, pointed_tag(self.content), self.beside))
 
     def is_there(self) -> bool:
         return self.seen is not None and self._seen_content == self.content

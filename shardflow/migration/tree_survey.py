@@ -4,6 +4,7 @@ import logging
 import posixpath
 import time
 
+from shardflow.checkpoint.pointers import TRACKER
 from shardflow.errors import DestinationError
 from shardflow.migration.folders import Folder, find_folders
 from shardflow.migration.pointers import Pointer
@@ -63,10 +64,11 @@ class Surveyed:
             source, destination, file = self.root.child(placed[0]), self.destination.child(placed[0]), placed[1]
             if source.is_archived(file):
                 return None
-            return Pointer(placed[0], source, destination, file.path, source.read(file, 0, file.size))
+            beside = source.list_folder().folders if file.path == TRACKER else ()
+            return Pointer(placed[0], source, destination, file.path, source.read(file, 0, file.size), beside=beside)
 
         pointers = filter(None, in_parallel(read, ((at.path, file) for at in folders for file in at.pointers)))
-        chosen = {folder.path for folder in folders}
+        chosen = {path for folder in folders for path in (folder.path, posixpath.dirname(folder.path))}
         return [pointer for pointer in pointers if not self.job.source.reading.tag or pointer.target in chosen]
 
     def warn(self, warning: str) -> None:

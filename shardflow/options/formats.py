@@ -31,7 +31,7 @@ def _zero_stage(stage: int) -> int:
 
 
 def _format_settings() -> Any:
-    return option(default=None, help="A setting of a plug-in's format.", check=checks.json_object, metavar="KEY=VALUE")
+    return option(default=None, help="A setting of the target's format.", check=checks.json_object, metavar="KEY=VALUE")
 
 
 def _hf(help: str) -> Any:
@@ -226,6 +226,9 @@ class Reshape(Resuming):
         help="Cast or dequantize a model that has no optimizer.",
         check=optional(checks.float_type),
         metavar="fp32|bf16|fp16",
+    )
+    replicas: int | None = option(
+        default=None, help="How many copies of the model verl's ranks hold.", check=optional(positive), metavar="R"
     )
     model_prefix: str | None = option(default=None, help="The model's key in DCP, in place of `model`.", metavar="KEY")
     optimizer_prefix: str | None = option(default=None, help="The optimizer's key in DCP.", metavar="KEY")

@@ -19,6 +19,7 @@ from shardflow.threads import in_parallel
 
 #: The Trainer, Lightning and accelerate make a folder for each save, with DeepSpeed's tag folder inside it.
 _FOLDER_PER_SAVE = re.compile(r"checkpoint-\d+|.*\.ckpt")
+_ROLE_IN_STEP = re.compile(r"(.*global_step_)\d+/([^/]+)")
 _CONSTANT_TAGS = ("checkpoint", "pytorch_model")
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin")
 _TRAINER_SIGNS = re.compile(r"trainer_state\.json|training_args\.bin|generation_config\.json|rng_state.*\.pth")
@@ -90,7 +91,7 @@ def find_candidates(
     series: dict[str, list[Candidate]] = defaultdict(list)
     for candidate in finder.candidates():
         if is_within(candidate.path, only) or is_within(only, candidate.path):
-            series[posixpath.dirname(candidate.path)].append(candidate)
+            series[_series_of(candidate)].append(candidate)
     for found in series.values():
         trainer = any(_TRAINER_SIGNS.fullmatch(name) for candidate in found for name in candidate.names)
         for candidate in found:
@@ -100,6 +101,13 @@ def find_candidates(
         for candidate in found[:-1]:
             candidate.pointers = [file for file in candidate.pointers if is_within(file.path, candidate.path)]
     return [series[folder] for folder in sorted(series, key=natural_key)], finder.unreadable
+
+
+def _series_of(candidate: Candidate) -> str:
+    """Return a key that the saves of one model share. verl has a folder for each model inside each step's folder."""
+    if candidate.format == "verl" and (match := _ROLE_IN_STEP.fullmatch(candidate.path)):
+        return f"{match[1]}*/{match[2]}"
+    return posixpath.dirname(candidate.path)
 
 
 class _Finder:

@@ -39,9 +39,9 @@ class Oracle:
 
 
 @contextlib.contextmanager
-def start_oracle(folder):
+def start_oracle(folder, script=SCRIPT):
     log, pipe = folder / "deepspeed.log", subprocess.PIPE
-    command = [sys.executable, SCRIPT, "--serve"]
+    command = [sys.executable, script, "--serve"]
     with (
         log.open("a") as errors,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True) as process,

@@ -1,7 +1,6 @@
 """The config and tokenizer files that go beside an export's weights."""
 
 import json
-import posixpath
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,8 +23,7 @@ def as_json_file(document: Any) -> bytes:
 
 def files_beside(checkpoint: Checkpoint) -> dict[str, SourceFile]:
     """Return the config and tokenizer files by name. Where two have one name, the tag folder's is taken."""
-    by_name = {posixpath.basename(file.path): file for file in checkpoint.side_files if file.path.count("/") < 2}
-    return {name: file for name, file in by_name.items() if MODEL_FILES.fullmatch(name)}
+    return {name: file for name, file in checkpoint.files_near().items() if MODEL_FILES.fullmatch(name)}
 
 
 def read_tokenizer(url: str, storage_options: Mapping[str, Any]) -> dict[str, bytes]:

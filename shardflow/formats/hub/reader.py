@@ -108,7 +108,7 @@ def _read_safetensors(checkpoint: Checkpoint, root: Store, file: Entry, index: i
     if corners and (file.name.startswith("shard-") or any(any(info["saved_offsets"]) for info in corners.values())):
         raise UnsupportedError(
             "it holds one rank's pieces of tensors, as DCP's HuggingFaceStorageWriter saves them; "
-            "join them with torch's consolidate_safetensors_files"
+            "give the folder that holds every rank's shard-*.safetensors"
         )
     return {name: Leaf((name,), tensor) for name, tensor in tensors.items()}
 
