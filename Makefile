@@ -73,7 +73,7 @@ bench-place: .venv/.package
 # Megatron-Core, torchtitan and verl, for tests/oracle. Their own requirements would replace transformers and torch.
 .venv/.trainers: .venv/.oracle
 	$(INSTALL) --no-deps --ignore-requires-python megatron-core torchtitan spmd_types verl torchdata 'datasets<4.8' tensordict
-	$(INSTALL) --no-warn-conflicts codetiming einops multiprocess omegaconf pandas pillow pyarrow pyvers ray tensorboard tyro xxhash
+	$(INSTALL) --no-warn-conflicts codetiming einops multiprocess omegaconf orjson pandas pillow pyarrow pyvers ray tensorboard tyro xxhash
 	@$(COMPILE)
 	@touch $@
 

@@ -13,6 +13,7 @@ from benchmarks import (
     flow_overhead,
     local,
     quantization,
+    rank_files,
     regression,
     remote,
     scale,
@@ -22,6 +23,7 @@ from tests.support.environment import isolate
 
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
 _COMPUTED = quantization.quantization, differences.differences
+_RANK_FILES = rank_files.verl_export, rank_files.shards_export
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _RELEASE = (
@@ -30,7 +32,9 @@ _RELEASE = (
     regression.release_in_memory,
     regression.release_at_scale,
 )
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_LOCAL, *_COMPUTED, *_REMOTE, *_OTHERS, *_RELEASE)}
+BENCHMARKS = {
+    benchmark.__name__: benchmark for benchmark in (*_LOCAL, *_RANK_FILES, *_COMPUTED, *_REMOTE, *_OTHERS, *_RELEASE)
+}
 
 
 def meets_targets(name: str, folder: Path, rounds: int) -> bool:

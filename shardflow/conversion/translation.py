@@ -76,6 +76,10 @@ def translated(
 def needs_translation(checkpoint: Checkpoint, format: WritableFormat, target: Reshape) -> bool:
     needed = naming_of(checkpoint) != format.naming if format.naming else bool(target.hf)
     given = [flag_for(name) for name in ("hf", "model_config", "drop_expert_bias") if getattr(target, name)]
+    if needed and not given and format.naming == "transformers" and naming_of(checkpoint) is None:
+        # A training job holds these names already. Only with a config can they be told from the hub's.
+        has_config = checkpoint.side_file(CONFIG) or "hf_config" in checkpoint.architecture
+        return bool(has_config) and not any(".lora_" in name for name in checkpoint.state_dict())
     if given and not needed:
         checkpoint.warnings.append(f"{checkpoint.url} keeps its names, so nothing is translated by {some(given)}.")
     return needed

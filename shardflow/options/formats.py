@@ -202,7 +202,10 @@ class Resuming:
     )
     #: Plug-ins add formats, so `conversion/request.py` checks the name.
     format: str | None = option(
-        default=None, help="The format to write.", check=optional(checks.lowercase), metavar="deepspeed|universal|dcp"
+        default=None,
+        help="The format to write.",
+        check=optional(checks.lowercase),
+        metavar="deepspeed|universal|dcp|verl",
     )
     ds_config: OptionalAddress = option(
         default=None,

@@ -5,11 +5,11 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import shardflow
 from shardflow.errors import IncompleteCheckpointError
-from tests.support import cases, dcp
+from tests.support import cases, dcp, rank_files
 from tests.support.cases import DATA, assert_same_bits, load_folder, plain
 from tests.support.paths import ROOT
 
@@ -41,6 +41,15 @@ def make_source(kind, folder):
     if kind in ("DeepSpeed", "DCP"):
         case = ZERO if kind == "DeepSpeed" else FSDP2
         return cases.root_of(case), of_case(case)
+    if kind == "verl":
+        live = rank_files.recorded(rank_files.FLAT).items()
+        state = {
+            key: {n.partition("/")[2]: t for n, t in live if n.startswith(f"{key}/")} for key in ("fp32", *MOMENTS)
+        }
+        return rank_files.actor_of(rank_files.FLAT), state | {"model": state["fp32"]}
+    if kind == "safetensors_shards":
+        case = rank_files.CASES / "titan_qwen3_moe_hf_shards"
+        return case / "checkpoint/step-3/sharded", {"model": load_file(case / "hf_expected.safetensors")}
     if kind == "Universal":
         shardflow.reshape(cases.root_of("z2_bf16_dp3"), folder, format="universal")
         return folder, of_case("z2_bf16_dp3")
@@ -91,7 +100,18 @@ def read_universal(folder):
     return {key: {at.name: cases.load(at / f"{key}.pt")["param"] for at in trained} for key in ("fp32", *MOMENTS)}
 
 
-READERS = {"deepspeed": read_deepspeed, "universal": read_universal, "dcp": read_dcp}
+def read_verl(folder):
+    """One rank under FSDP1 with original parameters, where every tensor is plain and whole."""
+    model, path = cases.load(folder / "model_world_size_1_rank_0.pt"), folder / "optim_world_size_1_rank_0.pt"
+    if not path.exists():
+        return {"model": model}
+    info, saved = shardflow.inspect(folder), cases.load(path)["state"]
+    buffers = {tensor.name for tensor in info.tensors if tensor.role == "buffer"}
+    names = [name for name in model if name not in buffers and name not in info.aliases]
+    return of_state({"model": model, "optimizer": {"state": {names[at]: state for at, state in saved.items()}}})
+
+
+READERS = {"verl": read_verl, "deepspeed": read_deepspeed, "universal": read_universal, "dcp": read_dcp}
 
 
 @pytest.mark.parametrize(("kind", "target", "cell"), table())
@@ -103,6 +123,8 @@ def test_each_cell_of_the_table(kind, target, cell, tmp_path):
         options["tie"] = ["3.weight=0.weight"]
     if target == "deepspeed":
         options |= {"dp": 1, "zero_stage": 2}
+    if target == "verl":
+        options |= {"dp": 1, "format_settings": {"fsdp_version": 1, "use_orig_params": True}}
     if cell == "no":
         with pytest.raises(shardflow.CheckpointError, match="no optimizer"):
             shardflow.reshape(source, out, **options)

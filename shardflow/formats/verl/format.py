@@ -21,6 +21,7 @@ class Verl(WritableFormat):
     file_names = FileNames(VERL_FILE.pattern, r"model_world_size_[0-9]+_rank_[0-9]+\.pt", (TRACKER,))
     outranks = ("safetensors", "torch")
     options = frozenset({"tie", "frozen", "buffers", "param_groups", "working_weights", "dp", "replicas"})
+    naming = "transformers"
     verb: Literal["export", "reshape"] = "reshape"
     settings = Settings
 

@@ -68,7 +68,8 @@ class Target:
             return listed
         place = {name: index for index, name in enumerate(names)}
         agrees = all(group.names == sorted(group.names, key=place.__getitem__) for group in source.groups)
-        if listed and (not source.has_model_order or (source.has_order and not agrees)):
+        is_shown = source.has_model_order and (is_one_list or source.module.keys() >= set(names))
+        if listed and (not is_shown or (source.has_order and not agrees)):
             raise CheckpointError(
                 f"verl loads its optimizer by position, and {source.url} does not show the order of the model's "
                 'parameters.\nPass --param-groups FILE with [{"params": ["name", ...]}], in the order of '

@@ -22,6 +22,7 @@ from shardflow.formats.verl.target import Target, grid_of
 from shardflow.options.formats import Reshape
 from shardflow.text import counted, some
 
+_CONFIG = f"{HUGGINGFACE}/config.json"
 #: verl's fine-tuning trainer saves one for each rank.
 _DATA_LOADER = re.compile(r"data_([0-9]+)\.pt")
 
@@ -40,7 +41,9 @@ def lay_out_ranks(source: Checkpoint, options: WriteOptions[Reshape]) -> Output:
             raise CheckpointError(problem)
         output.warnings += role.warnings if role is not source else []
         target = Target(role, grid, options.settings, output.warnings)
-        _add_role(builder, target, output)
+        _add_role(builder, target, output, has_config=bool(options.config))
+    if options.config:
+        builder.add_file(_CONFIG, json.dumps(options.config, indent=2).encode())
     for file in saved.other_files:
         builder.copy_file(file.path, file)
     if saved.step_folder:
@@ -54,7 +57,8 @@ def lay_out_ranks(source: Checkpoint, options: WriteOptions[Reshape]) -> Output:
     return output
 
 
-def _add_role(builder: LayoutBuilder, target: Target, output: Output) -> None:
+def _add_role(builder: LayoutBuilder, target: Target, output: Output, has_config: bool) -> None:
+    """`has_config` says that a translation has made a config.json, which takes the place of the source's."""
     source, saved, ranks = target.source, target.saved, target.grid.ranks
     folder = source.tag if saved.model else ""
     states = RankStates(builder, target)
@@ -73,7 +77,8 @@ def _add_role(builder: LayoutBuilder, target: Target, output: Output) -> None:
     builder.add_file(posixpath.join(folder, FSDP_CONFIG), json.dumps(config, indent=4).encode())
     files = _own_files(source, ranks, output) if saved.model else _model_files(source)
     for path, file in files.items():
-        builder.copy_file(path, file)
+        if not (has_config and path == _CONFIG):
+            builder.copy_file(path, file)
     _explain(target, extra, output)
 
 

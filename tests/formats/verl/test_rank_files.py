@@ -60,6 +60,12 @@ def test_more_ranks_than_rows_lose_nothing(case, settings, tmp_path):
     assert shardflow.validate(tmp_path / "out", deep=True).valid
 
 
+@ALL
+def test_an_export_for_transformers_is_what_save_pretrained_writes(case, tmp_path):
+    shardflow.export(case / "checkpoint", tmp_path, hf="auto")
+    cases.assert_same_bits(cases.load_folder(tmp_path), load_file(case / "hf_expected.safetensors"))
+
+
 def test_a_run_is_reshaped_with_every_role(run, tmp_path):
     out = tmp_path / "out"
     result = shardflow.reshape(run, out, dp=2)

@@ -87,3 +87,14 @@ def test_verl_resumes_from_another_format(verl, tmp_path, through, fsdp, replica
     assert_resumes(verl, FSDP2, tmp_path / "out", 2 * replicas, "--fsdp-size", 2, "--fsdp", fsdp)
     steps = torch.load(tmp_path / f"out/extra_state_world_size_{2 * replicas}_rank_1.pt")["lr_scheduler"]["last_epoch"]
     assert steps == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "fsdp"), [("qwen3_moe", 1), ("mixtral", 2)])
+def test_verl_resumes_from_an_export_under_the_hub_s_names(verl, tmp_path, model, fsdp):
+    case = tmp_path / "case"
+    verl.run(case, "--model", model, "--tied")
+    shardflow.export(actor_of(case), tmp_path / "hub", hf="auto", with_optimizer=True)
+    cases.assert_same_bits(cases.load_folder(tmp_path / "hub"), load_file(case / "hf_expected.safetensors"))
+    shardflow.reshape(tmp_path / "hub", tmp_path / "out", format="verl", dp=3, format_settings={"fsdp_version": fsdp})
+    assert_resumes(verl, case, tmp_path / "out", 3, "--fsdp", fsdp)
