@@ -117,7 +117,8 @@ class DTensors:
     def tensor(self, local: Record, dtype: str, shape: Shape, axis: int) -> Record:
         """Return the DTensor of `shape` that is cut along `axis`, of which this rank holds `local`."""
         module = self._fields["placements"][0].factory.module
-        replicate = (_object(module, "Replicate"),) * (self._grid.replicas > 1)
+        # torch builds a placement's C++ part as its state is set, so even an empty state must be there.
+        replicate = (_object(module, "Replicate", {}),) * (self._grid.replicas > 1)
         meta = Record(SIZE, (shape,)), row_major_strides(shape), Global("torch", dtype)
         fields = {
             "mesh": self._mesh,
