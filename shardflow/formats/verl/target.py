@@ -88,7 +88,11 @@ class Target:
 
     def _groups(self) -> list[Group]:
         source, saved = self.source, self.saved.optimizer
-        if saved and saved.slots and not source.order_given:
+        held = [{name for slot in group for name in slot} for group in saved.slots] if saved else []
+        is_regrouped = len(held) != len(source.groups) or not all(
+            map(set.issuperset, held, (g.names for g in source.groups))
+        )
+        if saved and not is_regrouped:
             if (saved.cut is Cut.FLAT) == (self.cut is Cut.FLAT):
                 pairs = zip(source.groups, saved.slots, strict=True)
                 return [Group(dict(group.settings or {}), slots) for group, slots in pairs]
@@ -97,7 +101,7 @@ class Target:
                     f"The optimizer in {source.url} lists parameters that its model files lack, as when only LoRA's "
                     "are saved. Keep the source's fsdp_version and use_orig_params."
                 )
-        if saved and source.order_given and len(source.groups) > 1 and self.cut is not Cut.FLAT:
+        if saved and len(source.groups) > 1 and self.cut is not Cut.FLAT:
             return [Group(dict(g.settings or {}), [(name,) for name in g.names]) for g in source.groups]
         if self.cut is Cut.FLAT:
             return [Group(self._one_groups_settings(), units.units_of(self.parameters, self.modules))]
