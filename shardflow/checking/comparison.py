@@ -41,11 +41,15 @@ def _verify_checkpoints(check: Check, other: Source) -> Verification:
 def _other_engines(sides: tuple[Opened, Opened], tally: Tally) -> list[list[Source]]:
     """Return both sides of each further engine that they share, and report those that only one has."""
     places = [side.discovered for side in sides]
-    tags = [other_engines(place.found, place.given, place.source.reading.tag) for place in places]
+    folders = (p.found.others or other_engines(p.found, p.given, p.source.reading.tag) for p in places)
+    tags = [{folder.rpartition("/")[2]: folder for folder in own} for own in folders]
     for place, own, rest in zip(places, tags, reversed(tags), strict=True):
         tally.skip([tag for tag in own if tag not in rest], f"only {place.root.url()} has these engines", tensor=True)
     return [
-        [replace(p.source, url=p.root.url(tag), reading=replace(p.source.reading, tag=None)) for p in places]
+        [
+            replace(p.source, url=p.root.url(own[tag]), reading=replace(p.source.reading, tag=None))
+            for p, own in zip(places, tags, strict=True)
+        ]
         for tag in tags[0]
         if tag in tags[1]
     ]

@@ -45,6 +45,8 @@ class Found:
     tag: str
     #: Whatever the format's own reader needs.
     files: Any
+    #: The folders of the save's other models within the root, such as a critic's, which `read` does not return.
+    others: tuple[str, ...] = ()
 
 
 @dataclass

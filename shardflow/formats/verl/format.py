@@ -36,7 +36,8 @@ class Verl(WritableFormat):
 
     def discover(self, place: Place) -> Found:
         files = discovery.discover(place.store, place.listing, place.name)
-        return Found(self, place.store, next(iter(files.roles)), files)
+        first, *others = files.roles
+        return Found(self, place.store, first, files, tuple(others))
 
     def read(self, found: Found, options: ReadOptions) -> Checkpoint:
         from shardflow.formats.verl.reader import read_checkpoint

@@ -78,6 +78,10 @@ def test_a_run_is_reshaped_with_every_role(run, tmp_path):
         cases.assert_same_bits(exported(folder, tmp_path / role), recorded(case))
     assert shardflow.reshape(run, out, dp=2).status == "unchanged"
     assert shardflow.verify(out).equal
+    assert shardflow.verify(run, out / "global_step_3").equal
+    edit_optimizers(run / "global_step_3/critic", lambda state: state[1]["exp_avg"].add_(1))
+    with pytest.raises(shardflow.CheckpointError, match=r"layers\.0"):
+        shardflow.verify(run, out)
 
 
 def test_an_export_of_a_step_names_the_role_that_it_leaves_out(run, tmp_path):
