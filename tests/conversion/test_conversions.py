@@ -105,9 +105,10 @@ def read_verl(folder):
     model, path = cases.load(folder / "model_world_size_1_rank_0.pt"), folder / "optim_world_size_1_rank_0.pt"
     if not path.exists():
         return {"model": model}
-    info, saved = shardflow.inspect(folder), cases.load(path)["state"]
-    buffers = {tensor.name for tensor in info.tensors if tensor.role == "buffer"}
-    names = [name for name in model if name not in buffers and name not in info.aliases]
+    optimizer = cases.load(path)
+    saved, count = optimizer["state"], len(optimizer["param_groups"][0]["params"])
+    first_names = {tensor.data_ptr(): name for name, tensor in reversed(model.items())}
+    names = [name for name in model if name in first_names.values()][-count:]  # The buffers come first.
     return of_state({"model": model, "optimizer": {"state": {names[at]: state for at, state in saved.items()}}})
 
 
@@ -125,6 +126,11 @@ def test_each_cell_of_the_table(kind, target, cell, tmp_path):
         options |= {"dp": 1, "zero_stage": 2}
     if target == "verl":
         options |= {"dp": 1, "format_settings": {"fsdp_version": 1, "use_orig_params": True}}
+    if (kind, target) == ("DeepSpeed", "verl"):  # ZeRO-3 records the order only within each group.
+        with pytest.raises(shardflow.CheckpointError, match="parameter_order=FILE"):
+            shardflow.reshape(source, out, **options)
+        (tmp_path / "order.json").write_text(json.dumps(sorted(cases.expected(ZERO, "fp32", "frozen"))))
+        options["format_settings"]["parameter_order"] = str(tmp_path / "order.json")
     if cell == "no":
         with pytest.raises(shardflow.CheckpointError, match="no optimizer"):
             shardflow.reshape(source, out, **options)

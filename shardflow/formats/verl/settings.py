@@ -13,5 +13,7 @@ class Settings:
     use_orig_params: bool | None = None
     #: The type that the job computes in. Only `use_orig_params` depends on it.
     param_dtype: Literal["bf16", "fp16", "fp32"] | None = None
+    #: A JSON file that lists the names of `model.named_parameters()`, for a source that does not show their order.
+    parameter_order: str | None = None
     #: The device type of the job's mesh, such as `cuda`.
     device: str | None = None

@@ -7,6 +7,7 @@ from shardflow.checkpoint.model import Checkpoint, ParameterGroup, Role, Tensor
 from shardflow.checkpoint.values import Global, Record, as_json
 from shardflow.containers.distributed_tensors.writer import DTensors, Grid, ShardedTensors
 from shardflow.errors import CheckpointError, UsageError
+from shardflow.formats.options import WriteOptions
 from shardflow.formats.state_dict.training_state import settings_for_torch
 from shardflow.formats.verl import units
 from shardflow.formats.verl.optimizer import Cut, Slot
@@ -14,6 +15,7 @@ from shardflow.formats.verl.parameters import looks_like_buffer
 from shardflow.formats.verl.reader import Saved
 from shardflow.formats.verl.settings import Settings
 from shardflow.options.formats import Reshape
+from shardflow.settings.files import read_settings
 from shardflow.text import some
 from shardflow.transforms.renaming import unpadded
 
@@ -37,13 +39,20 @@ class Group:
 class Target:
     """One role's target. A source in rank files keeps what it had, and any other gets verl's defaults."""
 
-    def __init__(self, source: Checkpoint, grid: Grid, settings: Settings, warnings: list[str]) -> None:
+    def __init__(self, source: Checkpoint, grid: Grid, options: WriteOptions[Reshape], warnings: list[str]) -> None:
+        settings: Settings = options.settings
         self.source, self.grid, self._settings, self._warnings = source, grid, settings, warnings
         self.saved = saved = source.native if isinstance(source.native, Saved) else Saved()
         self.fsdp_version = settings.fsdp_version or saved.fsdp_version
         self.is_as_saved = saved.model is not None and self.fsdp_version == saved.fsdp_version
         self.tensors = {name: unpadded(source, tensor) for name, tensor in source.state_dict().items()}
-        self.parameters = list(saved.model.shapes) if saved.model else self._parameters_in_order()
+        if saved.model:
+            self.parameters = list(saved.model.shapes)
+        elif settings.parameter_order:
+            listed = read_settings(settings.parameter_order, "parameter_order", options.storage_options)
+            self.parameters = self._parameters_as_listed(listed)
+        else:
+            self.parameters = self._parameters_in_order()
         self.modules = (saved.model and saved.model.modules) or units.default_modules(self.parameters)
         self.cut = self._cut()
         self.groups = self._groups() if source.groups else []
@@ -57,6 +66,17 @@ class Target:
         if tensor.role is Role.WEIGHT:
             return not looks_like_buffer(tensor.name, tensor.dtype)
         return tensor.role is not Role.BUFFER
+
+    def _parameters_as_listed(self, listed: Any) -> list[str]:
+        if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+            raise UsageError("parameter_order must name a file with a JSON list of names.")
+        names = list(dict.fromkeys(self.source.aliases.get(name, name) for name in listed))
+        if unknown := [name for name in names if name not in self.tensors]:
+            raise UsageError(f"parameter_order lists what {self.source.url} lacks: {some(unknown)}.")
+        known = (name for name, tensor in self.tensors.items() if tensor.role in (Role.MASTER, Role.FROZEN))
+        if absent := sorted(set(known) - set(names)):
+            raise UsageError(f"parameter_order leaves out these parameters: {some(absent)}.")
+        return names
 
     def _parameters_in_order(self) -> list[str]:
         """verl loads its optimizer by position, so a wrong order would swap the moments of tensors of one shape."""
@@ -72,7 +92,7 @@ class Target:
         if listed and (not is_shown or (source.has_order and not agrees)):
             raise CheckpointError(
                 f"verl loads its optimizer by position, and {source.url} does not show the order of the model's "
-                'parameters.\nPass --param-groups FILE with [{"params": ["name", ...]}], in the order of '
+                "parameters.\nPass --format-setting parameter_order=FILE, a JSON list of the names in "
                 "model.named_parameters()."
             )
         return names

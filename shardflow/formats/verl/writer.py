@@ -40,7 +40,7 @@ def lay_out_ranks(source: Checkpoint, options: WriteOptions[Reshape]) -> Output:
         if problem := role.settings_problem or role.ties_problem:
             raise CheckpointError(problem)
         output.warnings += role.warnings if role is not source else []
-        target = Target(role, grid, options.settings, output.warnings)
+        target = Target(role, grid, options, output.warnings)
         _add_role(builder, target, output, has_config=bool(options.config))
     if options.config:
         builder.add_file(_CONFIG, json.dumps(options.config, indent=2).encode())
