@@ -138,7 +138,7 @@ def _from_fp8(codes: Tensor, scales: Tensor, settings: Mapping[str, Any], dtype:
     _require_grid(codes, scales, (*stacked, *map(ceil_div, sides, block)), f"blocks of {block[0]} by {block[1]}")
     if scales.dtype not in CASTABLE and scales.dtype not in _BYTE_SCALES:
         raise CheckpointError(f"{scales.name} is {scales.dtype}, which is no type of FP8 scales. {_RESTORE}")
-    return derive(DEQUANTIZE_FP8, [codes, scales], dtype, codes.shape, block=tuple(block))
+    return derive(DEQUANTIZE_FP8, [codes, scales], dtype, codes.shape, block=tuple(block), result=dtype)
 
 
 def _from_mxfp4(weight: Quantized, scales: Tensor, dtype: str) -> Tensor:

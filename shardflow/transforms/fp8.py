@@ -18,6 +18,7 @@ from shardflow.checkpoint.pieces import Derived
 #: How many MXFP4 values share a scale. Two lie in a byte, the first in its low half.
 MXFP4_GROUP = 32
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_EVERY_BYTE = np.arange(256, dtype=np.uint8)
 _E4M3_MAX = np.float32(448)
 #: A block whose largest value is below this is scaled as if it were this, since its own factor would overflow.
 _LEAST_MAXIMUM = np.float32(2.0**-117)
@@ -53,10 +54,33 @@ def dequantize_needs(piece: Derived, box: Bounds) -> list[Bounds]:
     return [box, tuple(map(_touched, box, block_of(piece)))]
 
 
-def dequantize(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    values = values_of(inputs[0], piece.inputs[0].dtype)
-    values *= _spread(_scales(inputs[1], piece.inputs[1].dtype), box, block_of(piece))
-    return values
+def _table(scales: NDArray[Any], values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """The bits of each scale times each value, scale by scale. What overflows is infinite, and refused only if used."""
+    with np.errstate(all="ignore"):
+        products = np.outer(scales, values).ravel()
+    table = np.empty(products.shape, f"u{itemsize(dtype)}")
+    cast_into(products.view(np.uint32), "float32", table, dtype)
+    return table
+
+
+@functools.cache
+def _code_values(dtype: str) -> NDArray[Any]:
+    return values_of(_EVERY_BYTE, dtype)
+
+
+def dequantize(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> Rounded | NDArray[Any]:
+    """The setting `result` is its type. Large blocks have far more values than codes, so each code is worked out once."""
+    (codes, stored), block = inputs, block_of(piece)
+    scales = _scales(stored, piece.inputs[1].dtype)
+    if scales.size > min(codes.size // 1024, 256):
+        values = values_of(codes, piece.inputs[0].dtype)
+        values *= _spread(scales, box, block)
+        return values
+    table = _table(scales, _code_values(piece.inputs[0].dtype), piece.setting("result"))
+    starts = np.arange(0, table.size, 256).astype(np.uint16).reshape(scales.shape)
+    index = codes.astype(np.uint16)
+    index |= _spread(starts, box, block)
+    return Rounded(table.take(index, mode="wrap"))
 
 
 def _whole_blocks(blocks: Bounds, piece: Derived) -> list[Bounds]:
@@ -112,16 +136,14 @@ def codes(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> Rounde
     bits, exact = inputs[0][own], values_of(magnitudes[own], piece.inputs[0].dtype).astype(np.float32, copy=False)
     factors = _spread(factors, box, block)
     scaled = exact * factors
-    power = scaled.view(np.uint32) & 0x7F800000
-    np.clip(power, 121 << 23, 0x7F800000, out=power)
-    power += 20 << 23
+    power = scaled.view(np.uint32) >> 23
+    np.clip(power, np.uint32(121), np.uint32(255), out=power)
+    power *= (1 << 23) + 8  # The code's exponent goes into the low bits, where the count of places is added to it.
+    power += (20 << 23) - 121 * 8
     scaled += power.view(np.float32)
-    result = scaled.view(np.uint32).astype(np.uint8)  # It holds the leading 1, which is one step of the exponent.
+    result = scaled.view(np.uint32).astype(np.uint8)
     scaled -= power.view(np.float32)
-    power >>= 20
-    result += power.astype(np.uint8)
-    result -= (121 + 20 << 3) % 256
-    result |= (bits >> 8 * bits.itemsize - 8).astype(np.uint8) & 0x80
+    result |= (bits.view(f"i{bits.itemsize}") < 0).view(np.uint8) * np.uint8(0x80)
     scaled *= np.reciprocal(factors)
     scaled -= exact
     return Rounded(result, float(max(scaled.max(), -scaled.min())))
@@ -144,12 +166,9 @@ def mxfp4_needs(piece: Derived, box: Bounds) -> list[Bounds]:
 @functools.cache
 def _mxfp4_pairs(dtype: str) -> NDArray[Any]:
     """The bits of a byte's two values as one integer, at 256 times the scale's byte plus that byte."""
-    halves, every = np.array([*_E2M1, *(-value for value in _E2M1)], np.float32), np.arange(256, dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        values = _scales(every, "uint8")[:, None] * halves[np.stack([every & 15, every >> 4], -1).ravel()]
-    table = np.empty(values.shape, f"u{itemsize(dtype)}")
-    cast_into(values.view(np.uint32), "float32", table, dtype)
-    return table.view(f"u{2 * itemsize(dtype)}").ravel()
+    values = np.array([*_E2M1, *(-value for value in _E2M1)], np.float32)
+    pairs = values[np.stack([_EVERY_BYTE & 15, _EVERY_BYTE >> 4], -1)]
+    return _table(_scales(_EVERY_BYTE, "uint8"), pairs, dtype).view(f"u{2 * itemsize(dtype)}")
 
 
 def mxfp4(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> Rounded:
