@@ -16,8 +16,9 @@ from shardflow.transforms.selection import all_names, matching
 _ROUTER_BIAS = re.compile(r"(^|\.)(e_score_correction_bias|expert_bias(_E)?|ffn\.gate\.bias)$")
 #: What quantizers call a layer's codes, after the layer's own name.
 _CODES = re.compile(r"(?:(?P<layer>.*?)\.)?(q?weight(_packed)?(\._data)*|_weight_qdata|W_q|codes|[^.]+_(blocks|proj))")
-#: bitsandbytes can pack 4-bit codes into a floating-point type, so only the state beside them shows them.
-_PACKED = re.compile(r"(?P<layer>.+)\.[^.]+\.(absmax|quant_state\.[^.]+)")
+#: Codes can lie in a wide floating-point type, as bitsandbytes' do under FSDP. Only the state beside them shows that.
+_PACKED = re.compile(r"(?P<layer>.+)\.([^.]+\.(absmax|quant_state\.[^.]+)|weight_scale_inv)")
+_NO_CODES = CASTABLE | {"bool", "int64", "complex64", "complex128"}
 #: State that need not lie beside codes, such as the scales of a quantized key-value cache.
 _SCALE = re.compile(r"(^|\.)(weight|input|output|activation|[qkv]|kv|prob)_(\w+_)?(scale(_inv|_2)?|zero_point)$")
 
@@ -32,7 +33,7 @@ def quantized_tensors(tensors: Mapping[str, Tensor]) -> list[str]:
     """Return the names of the codes, scales and other state of quantized layers. A layer's bias is not among them."""
     layers = {match["layer"] for name in tensors if (match := _PACKED.fullmatch(name))}
     for name, tensor in tensors.items():
-        if tensor.dtype not in CASTABLE and "complex" not in tensor.dtype and (match := _CODES.fullmatch(name)):
+        if tensor.dtype not in _NO_CODES and len(tensor.shape) > 1 and (match := _CODES.fullmatch(name)):
             layers.add(match["layer"] or "")
 
     def belongs(name: str) -> bool:

@@ -73,8 +73,9 @@ def exported(checkpoint: Checkpoint, options: Export, root: Store, storage_optio
         changed = config = {}
     else:
         is_whole = not (options.trainable_only or options.include or options.exclude)
-        changed = config if options.hf else fitted(config, result.model, is_whole, result.notes, result.warnings)
-    changed = _with_types(result, without_settings(changed) if weights else changed, options, bool(weights))
+        changed = without_settings(config) if weights else config
+        changed = changed if options.hf else fitted(changed, result.model, is_whole, result.notes, result.warnings)
+    changed = _with_types(result, changed, options, bool(weights))
     result.described_by = changed
     result.config = result.config if changed == config else changed
     return result

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardflow.checkpoint.dtypes import CASTABLE
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
+from shardflow.conversion.casts import quantized_tensors
 from shardflow.storage.base import Store
 from shardflow.text import MIB, json_object
 
@@ -70,6 +71,8 @@ def fitted(
         found.append(f"tie_word_embeddings is true, but {heads[0].name} was trained apart from {embeddings[0].name}")
     if tied is False and is_whole and is_causal and embeddings and not any(map(_is_any_head, tensors)):
         found.append("tie_word_embeddings is false, but there is no output head")
+    if is_whole and config.get("quantization_config") and all(t.dtype in CASTABLE for t in tensors.values()):
+        found += ["it has a quantization_config, but no weight is quantized"] * (not quantized_tensors(tensors))
     if found:
         warnings.append(
             f"{CONFIG} does not fit the tensors: {'; '.join(found)}. Correct it, or give another with --model-config."

@@ -69,7 +69,7 @@ def _code_values(dtype: str) -> NDArray[Any]:
 
 
 def dequantize(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> Rounded | NDArray[Any]:
-    """The setting `result` is its type. Large blocks have far more values than codes, so each code is worked out once."""
+    """The setting `result` is its type. In a large block, each of the 256 codes is worked out only once."""
     (codes, stored), block = inputs, block_of(piece)
     scales = _scales(stored, piece.inputs[1].dtype)
     if scales.size > min(codes.size // 1024, 256):

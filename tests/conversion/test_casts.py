@@ -37,6 +37,7 @@ QUANTIZED = {
     "compressed-tensors": {"weight_packed": codes(torch.int32), "weight_scale": floats(4, 1), "input_scale": floats(1)},
     "compressed-tensors, fp8": {"weight": codes(torch.float8_e4m3fn), "weight_scale": floats(4, 1)},
     "fp8, with one scale": {"weight": codes(torch.float8_e4m3fn), "weight_scale": floats(1)},
+    "fp8, widened": {"weight": floats(4, 4), "weight_scale_inv": floats(1, 1)},
     "quanto": {"weight._data": codes(torch.int8), "weight._scale": floats(4, 1), "output_scale": floats(1)},
 }
 
@@ -57,6 +58,13 @@ def test_a_quantized_layer_keeps_its_bits(method, described, tmp_path):
     assert_same_bits(load_folder(tmp_path / "out"), state | {name: t.bfloat16() for name, t in plain.items()})
     assert "stay quantized" in result.warnings[0]
     assert not described or config_in(tmp_path / "out") == config
+
+
+def test_integer_buffers_do_not_make_a_layer_quantized(tmp_path):
+    buffers = {"layer.num_blocks": torch.tensor(3, dtype=torch.int32), "layer.codes": codes(torch.int64)}
+    source = save_model(tmp_path / "source", buffers | {"layer.weight": floats(4, 4)})
+    assert not shardflow.export(source, tmp_path / "out", dtype="bf16").warnings
+    assert_same_bits(load_folder(tmp_path / "out"), buffers | {"layer.weight": floats(4, 4).bfloat16()})
 
 
 def test_a_real_nf4_model_keeps_its_code_books(tmp_path):
@@ -117,6 +125,8 @@ def test_the_first_release_s_export_is_recognised_and_can_be_corrected(stop, tmp
     result = shardflow.export(source, out, dtype="bf16")
     assert result.status == ("written" if stop else "unchanged") and "--overwrite" in result.warnings[-1]
     assert_same_bits(load_folder(out), {f"_orig_mod.{BIAS}": floats(4).bfloat16()})
+    with pytest.raises(shardflow.CheckpointError, match=rf"_orig_mod.{BIAS}.*values differ"):
+        shardflow.verify(source, out)
     shardflow.export(source, out, dtype="bf16", overwrite=True)
     assert_same_bits(load_folder(out), {BIAS: floats(4)})
     assert "README.md" in files_in(out)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import shardflow
 from tests.support import cases
 from tests.support.cases import assert_same_bits, edited, files_in, load_folder
-from tests.support.hub import REPORTED, config_in, save_model
+from tests.support.hub import REPORTED, config_in, download, save_model
 
 ONE = {"weight": torch.ones(2)}
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -117,6 +117,12 @@ def test_a_field_that_the_tensors_contradict_is_named(field, tmp_path):
     assert f"does not fit the tensors: {field} is" in warning
 
 
+def test_a_quantization_config_over_plain_weights_is_named(tmp_path):
+    source = save_model(tmp_path / "source", ONE, LLAMA | {"quantization_config": {"quant_method": "bitsandbytes"}})
+    (warning,) = shardflow.export(source, tmp_path / "out").warnings
+    assert "has a quantization_config" in warning
+
+
 def test_rows_that_a_model_adds_by_design_leave_its_vocabulary_size_alone(tmp_path):
     tensors = {"model.embed_tokens.weight": torch.ones(12, 2), "lm_head.weight": torch.ones(4, 2)}
     source = save_model(tmp_path / "source", tensors, LLAMA | {"vocab_size": 4})
@@ -161,9 +167,8 @@ def _chat(folder):
     ],
 )
 def test_a_model_from_the_hub_gives_the_same_outputs_in_its_own_library(name, use, tmp_path):
-    from huggingface_hub import snapshot_download
-
-    source = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.md", "*.jinja", "model.safetensors"])
-    result = shardflow.export(source, tmp_path, max_shard_size="50MB")
-    assert not result.warnings and "README.md" in files_in(tmp_path)
-    assert use(tmp_path) == use(source)
+    source = download(name, tmp_path / "source", "*.json", "*.txt", "*.md", "*.jinja", "model.safetensors")
+    result = shardflow.export(source, tmp_path / "out", max_shard_size="50MB")
+    assert not result.warnings
+    assert (tmp_path / "out" / "README.md").exists() == (source / "README.md").exists()
+    assert use(tmp_path / "out") == use(source)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import shardflow
 from shardflow.checkpoint.casting import values_of
 from tests.support.cases import assert_same_bits, files_in, load_folder
-from tests.support.hub import TORCH_NATIVE, config_in, save_model
+from tests.support.hub import REPORTED, TORCH_NATIVE, config_in, save_model
 
 CASE = TORCH_NATIVE / "qwen3_moe_fp8_block"
 NAME = "model.layers.0.mlp.up_proj.weight"
@@ -164,6 +164,14 @@ def test_codes_and_scales_are_those_of_transformers(dtype, budget, tmp_path):
     assert f"The largest error of quantization is {(restored - weight).abs().max():.6g}, in {NAME}." in result.notes
 
 
+def test_ties_and_tiny_values_are_rounded_as_torch_rounds_them(tmp_path):
+    every = torch.arange(2**16, dtype=torch.int32).short().view(torch.bfloat16).view(512, 128)
+    weight = torch.where(every.abs() <= 448, every, 0)
+    weight[:, 1] = 448  # Then the factor is 1.
+    shardflow.export(save_model(tmp_path / "source", {NAME: weight}), tmp_path / "out", quantize="fp8")
+    assert_same_bits(load_folder(tmp_path / "out"), transformers_fp8("Fp8Quantize").convert({NAME: weight}))
+
+
 def test_smaller_last_blocks_are_written_as_if_padded_and_torch_reads_them(tmp_path):
     weight = normal(576, 200)
     source = save_model(tmp_path / "source", {NAME: weight}, {"model_type": "llama"})
@@ -200,6 +208,35 @@ def test_transformers_loads_a_quantized_model_and_only_projections_have_changed(
         CASE / "checkpoint", tmp_path / "anew", dtype="bf16", quantize="fp8", keep_dtype=["1.self_attn.o_proj"]
     )
     assert files_in(tmp_path / "anew") == files_in(tmp_path / "fp8")
+
+
+def test_both_go_with_a_family_s_names(tmp_path):
+    case = REPORTED / "fp8-cast"
+    shardflow.export(case / "input", tmp_path / "plain", dtype="bf16", hf="llama")
+    assert_same_bits(load_folder(tmp_path / "plain"), load_file(case / "expected.safetensors"))
+    assert "quantization_config" not in config_in(tmp_path / "plain")
+    shardflow.export(case / "input", tmp_path / "fp8", dtype="bf16", hf="llama", quantize="fp8")
+    assert config_in(tmp_path / "fp8")["quantization_config"]["weight_block_size"] == [128, 128]
+    assert all(shardflow.verify(case / "input", tmp_path / name).equal for name in ("plain", "fp8"))
+
+
+def test_stacked_experts_are_quantized_unless_they_are_transposed(tmp_path):
+    stacked = {
+        "layers.0.mlp.experts.gate_up_proj": normal(3, 256, 384),
+        "layers.0.mlp.experts.down_proj": normal(3, 384, 128),
+    }
+    transposed = {name.replace("0", "1"): tensor.mT for name, tensor in stacked.items()}
+    source = save_model(tmp_path / "source", stacked | transposed, {"model_type": "x"})
+    shardflow.export(source, tmp_path / "out", quantize="fp8", memory="500KiB")
+    wanted = transformers_fp8("Fp8Quantize").convert(stacked)
+    assert_same_bits(load_folder(tmp_path / "out"), wanted | transposed)
+    assert config_in(tmp_path / "out")["quantization_config"]["modules_to_not_convert"] == [
+        "layers.1.mlp.experts",
+        "lm_head",
+    ]
+    shardflow.export(tmp_path / "out", tmp_path / "back", dtype="fp32", include=["layers.0."])
+    restore = transformers_fp8("Fp8Dequantize")._dequantize_one
+    assert_same_bits(load_folder(tmp_path / "back"), {n: restore(wanted[n], wanted[f"{n}_scale_inv"]) for n in stacked})
 
 
 def test_what_cannot_be_quantized_is_refused(tmp_path):

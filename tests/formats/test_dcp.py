@@ -23,6 +23,7 @@ import shardflow
 from shardflow.errors import IncompleteCheckpointError
 from tests.support import cases, dcp
 from tests.support.cases import DATA, assert_same_bits, files_in, load_folder, plain
+from tests.support.hub import download
 
 CASE = "fsdp2_dcp_fp32_dp3"
 FSDP2 = DATA / CASE / "checkpoint"
@@ -300,13 +301,7 @@ def tiny_gpt2(folder):
 
 
 def distilgpt2(folder):
-    code = (
-        "import sys, huggingface_hub as hub; "
-        "hub.snapshot_download('distilbert/distilgpt2', local_dir=sys.argv[1], allow_patterns=sys.argv[2:])"
-    )
-    online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
-    files = ["model.safetensors", "config.json", "tokenizer.json"]
-    subprocess.run([sys.executable, "-c", code, folder, *files], env=online, timeout=900, check=True)
+    download("distilbert/distilgpt2", folder, "model.safetensors", "config.json", "tokenizer.json")
     return "100MB"
 
 

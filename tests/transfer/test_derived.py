@@ -8,6 +8,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import shardflow
 from shardflow.checkpoint import tiling
@@ -20,7 +21,15 @@ from shardflow.transfer.planning.reads import plan_reads
 from shardflow.transfer.reading.checksums import Spans
 from shardflow.transfer.reading.filling import perform_reads, read_elements
 from shardflow.transfer.running.state import RunState
-from shardflow.transforms.operations import OPERATIONS, SUM, Operation, derive
+from shardflow.transforms.operations import (
+    DEQUANTIZE_FP8,
+    DEQUANTIZE_MXFP4,
+    FP8_CODES,
+    OPERATIONS,
+    SUM,
+    Operation,
+    derive,
+)
 from tests.support import kills, lookalikes, operations
 from tests.support.cases import assert_same_bits, files_in, load_folder
 
@@ -115,6 +124,30 @@ def test_a_box_may_be_widened_to_whole_blocks_of_a_computed_input(files, dtype, 
     np.testing.assert_array_equal(files.read(tiling.narrow(quantized, 1, 50, 70), 64, dtype="u1"), wanted[:, 50:70])
     with pytest.raises(shardflow.CheckpointError, match=f"which {dtype} cannot hold"):
         files.read(derive("quantize.v1", [summed], dtype, (320, 256), block=(32, 64), top=2 * top), dtype="u1")
+
+
+@pytest.mark.parametrize("operation", [DEQUANTIZE_FP8, DEQUANTIZE_MXFP4, FP8_CODES])
+def test_any_cut_of_a_block_operation_has_the_values_of_the_whole(files, operation):
+    """Namings and tensor parallelism take rows, columns and interleaved rows of a computed tensor."""
+    random, shape = np.random.default_rng(0), (608, 900)
+    if operation == FP8_CODES:
+        tensor = derive(
+            operation, [files.put(random.normal(size=shape), "f4")], "float8_e4m3fn", shape, block=(128, 128)
+        )
+    elif operation == DEQUANTIZE_FP8:
+        codes = replace(files.put(random.integers(0, 127, shape), "u1"), dtype="float8_e4m3fn")
+        inputs = [codes, files.put(random.random((5, 8)), "f4")]
+        tensor = derive(operation, inputs, "bfloat16", shape, block=(128, 128), result="bfloat16")
+    else:
+        inputs = [files.put(random.integers(100, 150, (900, width)), "u1") for width in (304, 19)]
+        tensor = derive(operation, inputs, "bfloat16", shape, transposed=True, result="bfloat16")
+    bits = "u1" if operation == FP8_CODES else "u2"
+    whole = files.read(tensor, 64 * MIB, dtype=bits)
+    for seen in (shape, (304, 2, 900), (4, 152, 3, 300)):
+        for axis, size in enumerate(seen):
+            start, stop = sorted(random.choice(size + 1, 2, replace=False).tolist())
+            found = files.read(tiling.narrow(tiling.view(tensor, seen), axis, start, stop), step=100_003, dtype=bits)
+            np.testing.assert_array_equal(found, whole.reshape(seen).take(range(start, stop), axis))
 
 
 def test_a_sample_of_one_value_reads_its_block_in_one_request(files, reads):

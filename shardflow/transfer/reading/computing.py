@@ -111,7 +111,7 @@ def _round_into(values: NDArray[Any], tensor: Tensor, bits: NDArray[Any]) -> Non
     dtype = tensor.dtype
     lost: float | None
     if dtype in CASTABLE:
-        wide = "float32" if values.dtype == np.float32 else "float64"
+        wide = "float32" if values.dtype in (np.float16, np.float32) else "float64"
         lost = cast_into(values.astype(wide, copy=False).view(f"u{itemsize(wide)}"), wide, bits, dtype)
     elif dtype.startswith("float8"):
         import ml_dtypes
