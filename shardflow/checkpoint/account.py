@@ -17,14 +17,33 @@ A transform that uses `transforms.renaming.renamed` has its renames recorded for
 
 A writer explains what its format has no place for, and the rows that it cuts off::
 
-    checkpoint.account.drop(["embedding.weight"], "its vocabulary padding is removed")
+    checkpoint.account.drop(["grad_scaler."], "Megatron keeps its own loss scale")
+    checkpoint.account.trim(["embedding.weight"], "its vocabulary padding is removed")
 
 A reason is a clause that can follow the keys and a colon. It is used only for what the layout does not hold in full.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
+
+Fate = Literal["carried", "computed", "trimmed", "dropped"]
+
+
+@dataclass(frozen=True)
+class AccountEntry:
+    """What a job does with `count` keys or files that differ only in their numbers, as `layers.{0..31}.bias` do.
+
+    Carried values are written exactly, and computed ones are cast or go through arithmetic. Of a trimmed key a part is
+    written, and of a dropped one nothing.
+    """
+
+    keys: str
+    count: int
+    fate: Fate
+    reason: str = ""
+    #: The new names of tensors that are renamed and not cut.
+    written_as: str | None = None
 
 
 @dataclass
@@ -38,6 +57,8 @@ class Account:
     stored: dict[str, list[Any]] = field(default_factory=dict)
     #: The reasons, by name.
     dropped: dict[str, str] = field(default_factory=dict)
+    #: The reasons that explain the loss of only a part, by name.
+    trimmed: dict[str, str] = field(default_factory=dict)
     #: How inexact values are made, by name.
     computed: dict[str, str] = field(default_factory=dict)
     #: Why files or folders are left out, by their paths from the root. A folder's ends in a slash.
@@ -52,7 +73,7 @@ class Account:
 
     def rename(self, new: str, *old: str) -> None:
         """Record that a reader makes the tensor `new` from these stored keys."""
-        self.origins[new] = (new, *old)
+        self.origins[new] = (new, *self._earlier(old))
 
     def renamed(self, origins: Mapping[str, Iterable[str]]) -> "Account":
         """Return the account of a checkpoint with these new names. What is recorded in it is recorded here too."""
@@ -62,6 +83,10 @@ class Account:
         """Explain why these are left out, wholly or in part. The first reason for a name stays."""
         for name in self._earlier(names):
             self.dropped.setdefault(name, reason)
+
+    def trim(self, names: Iterable[str], reason: str) -> None:
+        """Explain why a part of each is left out. The job is still refused if nothing of one is written."""
+        self.trimmed.update(dict.fromkeys(self._earlier(names), reason))
 
     def compute(self, names: Iterable[str], how: str) -> None:
         """Say how the values that take the place of these are made, where that is not exact."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardflow.checkpoint.account import AccountEntry
 from shardflow.checkpoint.layout import Layout
 
 
@@ -27,3 +28,6 @@ class Output:
     superseded: Superseded | None = None
     #: Those of the `notes` that only say what to put in the resuming job's config.
     config_advice: list[str] = field(default_factory=list)
+    #: The conversion fills these two in from the layout. `left_out` names in a few words what the account drops.
+    account: list[AccountEntry] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)

@@ -15,6 +15,7 @@ from shardflow.text import counted, format_size, some
 
 if TYPE_CHECKING:
     from shardflow import CheckpointInfo, Result
+    from shardflow.checkpoint.account import AccountEntry
 
 _ROWS_SHOWN = 40
 _FORMAT_NAMES = {
@@ -70,23 +71,38 @@ def reshape(parameters: Parameters, as_json: Json = False) -> None:
 
 def show_result(result: "Result") -> None:
     amount = f"{counted(len(result.files), 'file')}, {format_size(result.size)}"
+    left_out = f" Left out: {some(result.left_out, 8)}." if result.left_out else ""
     if result.status == "planned":
-        output.show(f"Would write {result.summary} to {result.destination}: {amount}.")
+        output.show(f"Would write {result.summary} to {result.destination}: {amount}.{left_out}")
         rows = [
             (file.path, format_size(file.size), f"from {counted(len(file.reads), 'file')}" if file.reads else "")
             for file in result.files
         ]
         output.show_table(rows, _ROWS_SHOWN, "--json lists them all")
+        show_account(result)
         output.show(f"{output.describe_traffic(result)} That is {counted(result.units, 'work unit')}.")
     elif result.status == "unchanged":
-        output.show(f"Nothing to do: {result.destination} already holds this result ({result.summary}; {amount}).")
+        held = f"{result.summary}; {amount}"
+        output.show(f"Nothing to do: {result.destination} already holds this result ({held}).{left_out}")
     else:
-        output.show(f"Wrote {result.summary} to {result.destination}: {amount} in {result.seconds:.1f} s.")
+        output.show(f"Wrote {result.summary} to {result.destination}: {amount} in {result.seconds:.1f} s.{left_out}")
         if result.units_resumed:
             output.show(
                 f"{result.units_resumed:,} of {counted(result.units, 'work unit')} were done by an earlier run."
             )
     output.show_notes(result.notes, result.flow_run)
+
+
+def show_account(result: "Result") -> None:
+    alike: dict[tuple[str, str], list[AccountEntry]] = {}
+    for entry in result.account:
+        alike.setdefault((entry.fate, entry.reason), []).append(entry)
+    output.show("What becomes of the stored keys and files:")
+    rows = [
+        (fate, f"{sum(one.count for one in group):,}", some((one.keys for one in group), 3) + f": {why}" * bool(why))
+        for (fate, why), group in alike.items()
+    ]
+    output.show_table(rows, _ROWS_SHOWN, "--json lists them all")
 
 
 def show_checkpoint(info: "CheckpointInfo", all_tensors: bool) -> None:

@@ -27,7 +27,13 @@ def read_checkpoint(
     with expecting(found.root.url(found.tag), f"a {format.name} checkpoint"):
         if reading.param_groups:
             groups = GivenGroups.parse(read_settings(reading.param_groups, "--param-groups", storage_options))
-        checkpoint = format.read(found, ReadOptions(reading, storage_options, groups, sources))
+        options = ReadOptions(reading, storage_options, groups, sources)
+        checkpoint = format.read(found, options)
+        if reading.source_model_prefix and "source_model_prefix" not in format.options:
+            from shardflow.conversion.other_weights import other_weights
+
+            if other := other_weights(checkpoint, found.root, options):
+                return other
     unused = (name for name in _OPTIONAL if name not in format.options)
     warn_of_unused(checkpoint, reading, unused, f"which is in the {format.name} format")
     return checkpoint

@@ -4,6 +4,7 @@ import logging
 import time
 
 from shardflow.checkpoint.model import Checkpoint
+from shardflow.conversion.account.settling import settle
 from shardflow.conversion.consistency import check_consistency
 from shardflow.conversion.engines import add_engines, other_engines
 from shardflow.conversion.reading import read_checkpoint
@@ -59,6 +60,7 @@ def partition(job: Job, validated: Validated) -> Partitioned:
     output.warnings[:0] = checkpoint.warnings
     tags = other_engines(discovered.found, discovered.given, job.source.reading.tag)
     engines = [checkpoint, *add_engines(output, checkpoint, discovered.root, tags, job.source, job.target)]
+    settle(engines, output, job.target, discovered.given, discovered.root)
     destination = open_store(job.destination, job.destination_options)
     written, read = ([file.path for file in files] for files in (output.layout.files, output.layout.sources.files))
     refuse_overlap(destination, written, discovered.given, discovered.root, [one.tag for one in engines], read)

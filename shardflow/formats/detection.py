@@ -2,7 +2,9 @@
 
 import contextlib
 import posixpath
+from collections.abc import Iterable
 
+from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.checkpoint.pointers import read_pointer
 from shardflow.errors import CheckpointError, StorageError
 from shardflow.formats import registry
@@ -12,6 +14,7 @@ from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
 
 _MAX_FOLDERS_SEARCHED = 2000
+_MAX_DEPTH = 3
 
 
 def format_of(listing: Listing) -> Format | None:
@@ -55,10 +58,11 @@ def locate(store: Store, tag: str | None) -> Place:
     # Beside a tag folder that lost its `latest`, weights are only the 16-bit copy of it.
     if own and not any(map(is_tag_folder, below.values())):
         return Place(own, store, listing)
-    if len(below) > 1:
-        tags = some(below, 50)
+    deeper = [] if own else _deeper_checkpoints(store, [name for name in listing.folders if name not in below])
+    if len(runs := [*below, *deeper]) > 1:
+        tags = some(runs, 50)
         raise CheckpointError(
-            f"{store.url()} holds {len(below)} checkpoints and no `latest` file. Pick one with --tag: {tags}."
+            f"{store.url()} holds {len(runs)} checkpoints and no `latest` file. Pick one with --tag: {tags}."
         )
     for name, inner in below.items():
         if format := format_of(inner):
@@ -85,19 +89,41 @@ def _read_pointer(store: Store, listing: Listing) -> str | None:
     return None if file is None else read_pointer(store, file)
 
 
-def _checkpoints_below(store: Store, listing: Listing) -> dict[str, Listing]:
+def listings_of(store: Store, folders: Iterable[str]) -> dict[str, Listing]:
+    """List those of the folders that are not hidden, in their natural order."""
+
     def look(folder: str) -> Listing:
         with contextlib.suppress(StorageError):  # Such as lost+found.
             return store.list_folder(folder)
         return Listing()
 
-    visible = sorted((name for name in listing.folders if not name.startswith(".")), key=natural_key)
-    folders = visible[:_MAX_FOLDERS_SEARCHED]
-    found = {name: inner for name, inner in zip(folders, in_parallel(look, folders), strict=True) if format_of(inner)}
-    # Weights beside training checkpoints are their exports.
-    return {
-        name: inner for name, inner in found.items() if (f := format_of(inner)) and f.shape is not Shape.FILES
-    } or found
+    visible = sorted((name for name in folders if not posixpath.basename(name).startswith(".")), key=natural_key)
+    names = visible[:_MAX_FOLDERS_SEARCHED]
+    return dict(zip(names, in_parallel(look, names), strict=True))
+
+
+def _checkpoints_below(store: Store, listing: Listing) -> dict[str, Listing]:
+    found = {name: inner for name, inner in listings_of(store, listing.folders).items() if format_of(inner)}
+    return {name: inner for name, inner in found.items() if not _is_export(inner)} or found
+
+
+def _is_export(listing: Listing) -> bool:
+    """Whether shardflow exported these weights. Beside a checkpoint, they are then no run of their own."""
+    format = format_of(listing)
+    return format is not None and format.shape is Shape.FILES and MANIFEST_NAME in listing.files
+
+
+def _deeper_checkpoints(store: Store, folders: list[str]) -> list[str]:
+    """Find the runs in folders that are no checkpoint themselves, as `other-run/checkpoints/step-100` is in."""
+    found = []
+    for _ in range(_MAX_DEPTH):
+        listings, folders = listings_of(store, folders), []
+        for path, inner in listings.items():
+            if format_of(inner) is None:
+                folders += [posixpath.join(path, name) for name in inner.folders]
+            elif not _is_export(inner):
+                found.append(path)
+    return found
 
 
 def _file(store: Store, tag: str | None) -> Place:

@@ -173,6 +173,7 @@ class Partitioned:
             ],
             notes=output.notes,
             warnings=output.warnings,
+            account=output.account,
         )
 
     def seal(self, manifest: Manifest) -> None:
@@ -190,5 +191,7 @@ class Partitioned:
             seconds=round(time.monotonic() - self.started, 3),
             notes=tuple(self.output.notes),
             warnings=tuple(self.output.warnings),
+            account=tuple(self.output.account),
+            left_out=tuple(self.output.left_out),
             **details,
         )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from shardflow.checkpoint.account import AccountEntry
+
 Status = Literal["written", "unchanged", "planned"]
 
 
@@ -39,3 +41,6 @@ class Result:
     read_bytes: int | None = None
     write_requests: int | None = None
     estimated: bool = False
+    #: What becomes of every stored key and of the files beside them, and in a few words what is dropped.
+    account: tuple[AccountEntry, ...] = ()
+    left_out: tuple[str, ...] = ()

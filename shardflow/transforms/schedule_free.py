@@ -45,6 +45,8 @@ def for_evaluation(checkpoint: Checkpoint, with_optimizer: bool, notes: list[str
     if not averages:
         return checkpoint
     checkpoint.account.compute(averages, "moved to a schedule-free optimizer's eval-mode weights")
+    replaced = (name for name in averages if checkpoint.find(Role.STATE, name, "x"))
+    checkpoint.account.drop(replaced, "the average that the optimizer keeps is exported in its place")
     notes.append(
         "A schedule-free optimizer saved its train-mode weights. The export holds those that optimizer.eval() would "
         "give, which are computed from them. --with-optimizer keeps the saved ones."

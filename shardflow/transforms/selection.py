@@ -42,6 +42,8 @@ def select(checkpoint: Checkpoint, trainable_only: bool, include: Sequence[str],
             checkpoint.require_optimizer()
         trained = {name for group in checkpoint.groups for name in group.names}
         trained |= {tensor.name for tensor in checkpoint.with_role(Role.MASTER)}
+        untrained = [name for name, stored in names.items() if stored not in trained]
+        checkpoint.account.drop(untrained, "--trainable-only leaves it out")
         names = {name: stored for name, stored in names.items() if stored in trained}
     if not names:
         raise CheckpointError(f"{checkpoint.url} holds no {'trainable ' * trainable_only}weights to export.")
@@ -63,8 +65,11 @@ def select(checkpoint: Checkpoint, trainable_only: bool, include: Sequence[str],
     kept = {name: name for name in included if name not in matched["--exclude"]}
     if not kept:
         raise CheckpointError(f"--exclude leaves nothing to export: it matches {some(included)}.")
-    fused = [name for name in _without_weights(checkpoint) if _passes(name, include, exclude)]
-    return _with_names(checkpoint, kept, {name: name for name in fused})
+    passing = {name: _passes(name, include, exclude) for name in _without_weights(checkpoint)}
+    checkpoint.account.drop(matched["--exclude"], "--exclude matches it")
+    checkpoint.account.drop(names.keys() - kept.keys(), "no --include matches it")
+    checkpoint.account.drop((name for name in passing if not passing[name]), "a filter leaves it out")
+    return _with_names(checkpoint, kept, {name: name for name in passing if passing[name]})
 
 
 def _without_weights(checkpoint: Checkpoint) -> list[str]:

@@ -72,6 +72,8 @@ def _add_leaves(checkpoint: Checkpoint[Leaves], metadata: Metadata, archives: Ar
     refuse(findings, f"{METADATA} is damaged, or not every rank's pieces were saved.")
     if foreign:
         problem = f"These values in {checkpoint.url} were not saved by torch.save, or are damaged: {some(foreign)}."
+        checkpoint.account.hold(dict.fromkeys(foreign, FOREIGN))
+        checkpoint.account.drop(foreign, "it was not saved by torch.save, or is damaged")
         checkpoint.warnings.append(f"{problem} They are left out.")
         if any(".param_groups" in key for key in foreign):
             checkpoint.optimizer_problem = problem

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardflow.errors import UnsupportedError
+from shardflow.formats.hub.single_shards import refuse_single_shard
 from shardflow.formats.side_files import MODEL_FILES, RANDOM_STATE_PATTERN
 from shardflow.storage.base import Entry, Listing, Store
 from shardflow.text import natural_key, some
@@ -78,16 +79,17 @@ def discover(store: Store, listing: Listing, format: str, file: str | None) -> F
     warnings = []
     if file:
         entry = file
-        if (shard := shard_number(file)) and shard[1] > 1:
-            warnings.append(f"{file} is one of {shard[1]} shards, and only it is read. For all, give their folder.")
     else:
         sets = file_sets(listing, format, any_name=True)
         if len(sets) > 1:
             names = some((entry_of(listing, found) for found in sets), 20)
+            refuse_single_shard(store, listing, sets[0].name)
             raise UnsupportedError(f"{store.url()} holds several sets of weights: {names}.\nGive the path of one file.")
         entry = entry_of(listing, sets[0])
         if entry == sets[0].name and any(set_of(name) == sets[0] and shard_number(name) for name in listing.files):
             warnings.append(f"{store.url()} holds both {entry} and shards. {entry} is read, as in transformers.")
+    if not entry.endswith(INDEX) and (file or not shard_number(entry)):
+        refuse_single_shard(store, listing, entry)
     return Found(file or "", entry, listing, _side_files(listing), warnings)
 
 

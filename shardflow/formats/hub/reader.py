@@ -1,5 +1,6 @@
 """Reads safetensors and `torch.save` files, single or sharded, and the optimizer that lies beside them."""
 
+import contextlib
 import json
 import posixpath
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from shardflow.errors import CheckpointError, IncompleteCheckpointError, Unsuppo
 from shardflow.findings import Code
 from shardflow.formats.hub import discovery
 from shardflow.formats.hub.discovery import INDEX, Found
+from shardflow.formats.hub.single_shards import single_shard
 from shardflow.formats.state_dict.optimizer import read_optimizer
 from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.formats.state_dict.roles import add_model
@@ -31,17 +33,22 @@ _OPTIMIZER_FILES = discovery.FileSet("safetensors", "optimizer", "safetensors")
 _PARAM_GROUPS = "param_groups.json"
 _NEWEST_PARAM_GROUPS_VERSION = 1
 _TRAINER_OPTIMIZERS = ("optimizer.pt", "optimizer.bin")
+_UNREADABLE = "the optimizer cannot be read as it was saved"
+_MODEL_PARALLEL = tuple(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 
 
 def read_checkpoint(root: Store, found: Found, format: str, reading: Reading, given: GivenGroups | None) -> Checkpoint:
     checkpoint = Checkpoint(format=format, url=root.url(found.tag), tag=found.tag, sources=Sources(), native=None)
     checkpoint.warnings += found.warnings
     checkpoint.has_model_order = format != "safetensors"  # Its order is that of its bytes.
-    leaves = _read_set(checkpoint, root, found.listing, found.entry, format, alone=bool(found.tag))
+    leaves = _read_set(checkpoint, root, found.listing, found.entry, format)
     if format == "safetensors" and reading.source_model_prefix is None:  # It has no nesting to sort.
         checkpoint.module, has_optimizer = {key: leaf.value for key, leaf in leaves.items()}, False
+        checkpoint.account.hold(checkpoint.module)
     else:
         has_optimizer = sort_state(checkpoint, leaves, reading, given)
+    if sizes := [key for key in _MODEL_PARALLEL if checkpoint.architecture.get(key) not in (None, 0, 1)]:
+        raise single_shard(root.url(found.entry), f"its args give a {sizes[0]} of {checkpoint.architecture[sizes[0]]}")
     if not found.tag and not has_optimizer:
         if _OPTIMIZER_FOLDER in found.listing.folders:
             _read_exported_optimizer(checkpoint, root)
@@ -52,18 +59,18 @@ def read_checkpoint(root: Store, found: Found, format: str, reading: Reading, gi
     return checkpoint
 
 
-def _read_set(
-    checkpoint: Checkpoint, root: Store, listing: Listing, entry: str, format: str, alone: bool = False
-) -> Leaves:
-    """Read the file `entry`, or the shards that it indexes. Unless `alone`, a shard is read with all the others."""
+def _read_set(checkpoint: Checkpoint, root: Store, listing: Listing, entry: str, format: str) -> Leaves:
+    """Read the file `entry`, or the shards that it indexes. A shard is read with all the others."""
     first, weight_map = listing.files[entry], None
     folder, names = posixpath.dirname(first.path), [entry]
     if entry.endswith(INDEX):
         (weight_map,) = read_all(lambda file: _read_index(root, file), [first], lambda file: root.url(file.path))
         checkpoint.sources.add_file(SourceFile(first.path, first.size, first.version))
         names = sorted(set(weight_map.values()), key=natural_key)
-    elif not alone and discovery.shard_number(entry):
+    elif (shard := discovery.shard_number(entry)) and shard[1] > 1:
         names = _series(root, listing, entry)
+    elif not folder:
+        _refuse_indexed(root, listing, entry)
     files = {name: listing.files.get(name) or root.stat(posixpath.join(folder, name)) for name in names}
     missing = [
         f"{root.url(posixpath.join(folder, name))} is missing. {entry} says that it holds "
@@ -75,6 +82,16 @@ def _read_set(
     read = _read_safetensors if format == "safetensors" else _read_torch
     shards = read_all(lambda item: read(checkpoint, root, *item), present, lambda item: root.url(item[0].path), missing)
     return _join(checkpoint, dict(zip(names, shards, strict=True)), entry, weight_map)
+
+
+def _refuse_indexed(root: Store, listing: Listing, name: str) -> None:
+    """Refuse a file that an index beside it lists as one of several, whatever the file is called."""
+    for index in (file for other, file in listing.files.items() if other.endswith(INDEX) and other != name + INDEX):
+        shards: set[str] = set()
+        with contextlib.suppress(CheckpointError):  # A damaged index says nothing about this file.
+            shards = set(_read_index(root, index).values())
+        if name in shards and len(shards) > 1:
+            raise single_shard(root.url(name), f"{index.name} lists it among {len(shards)} files")
 
 
 def _read_index(root: Store, file: Entry) -> dict[str, str]:
@@ -153,8 +170,15 @@ def _read_trainer_optimizer(checkpoint: Checkpoint, root: Store, file: Entry, gi
         (leaves,) = read_all(lambda f: _read_torch(checkpoint, root, f, index), [file], lambda f: root.url(f.path))
     except CheckpointError as error:
         checkpoint.optimizer_problem = str(error)
+        checkpoint.account.drop_file(file.path, _UNREADABLE)
         return
-    read_optimizer(checkpoint, {key: leaf.value for key, leaf in leaves.items()}, given)
+    _add_optimizer(checkpoint, file.name, {key: leaf.value for key, leaf in leaves.items()}, given)
+
+
+def _add_optimizer(checkpoint: Checkpoint, file: str, saved: Mapping[str, Any], given: GivenGroups | None) -> None:
+    checkpoint.account.hold({f"{file}:{key}": value for key, value in saved.items()})
+    if not read_optimizer(checkpoint, saved, given):
+        checkpoint.account.drop((f"{file}:{key}" for key in saved), _UNREADABLE)
 
 
 def _read_exported_optimizer(checkpoint: Checkpoint, root: Store) -> None:
@@ -177,7 +201,7 @@ def _read_exported_optimizer(checkpoint: Checkpoint, root: Store) -> None:
             f"{root.url(file.path)} counts optimizer steps, but {_OPTIMIZER_FILES.name} is missing beside it.\n"
             f"Copy it here, or remove the folder {_OPTIMIZER_FOLDER} to read the weights alone."
         )
-    read_optimizer(checkpoint, saved, None)
+    _add_optimizer(checkpoint, _OPTIMIZER_FOLDER, saved, None)
 
 
 def _read_param_groups(root: Store, file: Entry) -> dict[str, Any]:

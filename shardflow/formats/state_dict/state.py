@@ -15,17 +15,27 @@ from shardflow.options.formats import Reading
 from shardflow.text import some
 
 #: What frameworks call the model's state dict, the likeliest first.
-_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net")
+MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net")
 _MAX_MODEL_DEPTH = 3
 _OPTIMIZER = re.compile(r"(chained_\d+\.)?optim(izer)?s?(_states?)?(_dict)?(?=\.)")
 #: In a flat state dict, what tells an optimizer's keys from those of a module of that name.
 _FLAT_STATE = re.compile(r"\.(state|distributed|param_state)\.")
 _TRAINING_STATE = re.compile(r"(lr_)?schedulers?|train_state|data_?loader|(grad_)?scaler|rng(_states?)?|rerun_state.*")
+#: A dict of this name, beside a model that has no key of its own, is a second copy of it or its optimizer's.
+_BESIDE_MODEL = re.compile(r"(.*_)?(ema|swa|averaged|shadow|optim|optimizers?)(_.*)?", re.IGNORECASE)
+#: Wherever these stand in a key, it is an optimizer's moment or flat buffer, or the state of a random generator.
+_NOT_A_WEIGHT = re.compile(
+    r"(?<![^./])((max_)?exp_avg(_sq)?|momentum_buffer|fp32_(param|flat_groups)|gbuf_idx_\d+"
+    r"|(\w+_)?(rng|random)_states?(_\d+)?)(?![^./])"
+)
+#: One rank's piece of a value that only its framework can join.
+_PIECE = re.compile(r"/shard_[0-9.]+_[0-9.]+")
 _STEP_KEYS = ("global_steps", "global_step", "step", "train_state.step", "iteration")
 
 
 def sort_state(checkpoint: Checkpoint, leaves: Leaves, reading: Reading, given: GivenGroups | None) -> bool:
     """Fill in `module`, the optimizer and `training`. Return whether an optimizer was saved, even an unreadable one."""
+    checkpoint.account.hold({key: leaf.value for key, leaf in leaves.items()})
     take_all = reading.source_model_prefix == "" and reading.source_optimizer_prefix is None
     optimizers = [] if take_all else _optimizer_prefixes(leaves)
     if reading.source_optimizer_prefix is not None:
@@ -35,11 +45,12 @@ def sort_state(checkpoint: Checkpoint, leaves: Leaves, reading: Reading, given: 
         prefix = _model_prefix(rest) or _prefix_of_parameters(leaves, rest, optimizers)
     else:
         prefix = _existing(checkpoint.url, leaves, reading.source_model_prefix, "--source-model-prefix")
-    for key, (path, value) in rest.items():
+    beside = set() if prefix or take_all else _beside_model(checkpoint.url, rest)
+    for key, (_, value) in rest.items():
         if prefix:
             belongs = key.startswith(prefix)
         elif isinstance(value, Stored) or _is_other_tensor(value):
-            belongs = take_all or not (len(path) > 1 and _TRAINING_STATE.fullmatch(str(path[0])))
+            belongs = key not in beside
         else:
             belongs = key.endswith("_extra_state")
         if belongs:
@@ -62,6 +73,33 @@ def sort_state(checkpoint: Checkpoint, leaves: Leaves, reading: Reading, given: 
     checkpoint.architecture = architecture_in(nested(args).get("args"))
     checkpoint.training.step = _step(values)
     return bool(optimizers)
+
+
+def is_training_state(key: str) -> bool:
+    return bool(_TRAINING_STATE.fullmatch(key) or _NOT_A_WEIGHT.search(key))
+
+
+def _beside_model(url: str, leaves: Leaves) -> set[str]:
+    """Return the keys that are not the model's, in a state dict that does not keep its model under one key."""
+    if pieces := [key for key in leaves if _PIECE.search(key)]:
+        raise UnsupportedError(
+            f"{url} has keys that look like single ranks' pieces of a framework's own state: {some(pieces, 3)}.\n"
+            "Nothing shows which tensors are the model's. If one key holds all of it, give it as --source-model-prefix."
+        )
+    beside = {
+        key
+        for key, (path, _) in leaves.items()
+        if _NOT_A_WEIGHT.search(key) or (len(path) > 1 and _TRAINING_STATE.fullmatch(str(path[0])))
+    }
+    tensors = {key: leaf.path for key, leaf in leaves.items() if isinstance(leaf.value, Stored) and key not in beside}
+    flat = {key for key, path in tensors.items() if len(path) == 1 and "." in key}
+    copies = {path[0] for path in tensors.values() if flat.intersection(path[1:]) and len(flat) > 1}
+    others = {
+        key
+        for key, path in tensors.items()
+        if path[1:] and (path[0] in copies or _BESIDE_MODEL.fullmatch(str(path[0])))
+    }
+    return beside | others if len(others) < len(tensors) else beside
 
 
 def _step(values: Leaves) -> int | None:
@@ -98,7 +136,7 @@ def _model_prefix(leaves: Leaves) -> str:
     # Beside a decoder, `encoder.model` is a part of the model and not all of it.
     for depth in range(1, (_MAX_MODEL_DEPTH if len(parts) < 2 else 1) + 1):
         found = {path[:depth] for path in paths if len(path) > depth}
-        for key in _MODEL_KEYS:
+        for key in MODEL_KEYS:
             if named := [path for path in found if path[-1] == key]:
                 return f"{dotted(named[0])}." if len(named) == 1 else ""
     return ""

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from shardflow.checkpoint.account import AccountEntry
 from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.errors import CheckpointError
 from shardflow.storage.base import Entry, Store, is_inside
@@ -71,6 +72,8 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     files: list[ManifestFile]
     notes: list[str]
     warnings: list[str]
+    #: What a conversion did with each stored key. The first release kept no account.
+    account: list[AccountEntry] = []
     #: The rest is a migration's. Other sources have brought files too where each node copied its own ranks.
     other_sources: list[ManifestSource] = []
     #: Why the files are not a whole checkpoint. With `weights_only`, all that it lacks is its optimizer files.

@@ -26,6 +26,7 @@ from shardflow.formats.deepspeed.read.module import entries
 from shardflow.formats.deepspeed.read.mp_rank import RankOptions, check_optimizer_files, read_rank
 from shardflow.formats.deepspeed.read.rank_state import RankFiles
 from shardflow.formats.deepspeed.read.sizes import by_mp_rank, held_by_stage, model_parallel_topology
+from shardflow.formats.deepspeed.read.stored_keys import list_keys
 from shardflow.formats.deepspeed.rules.resolution import attach_rules
 from shardflow.storage.base import Store
 
@@ -73,6 +74,7 @@ def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoin
         checkpoint.side_files = side_files
         checkpoint.warnings += [sequence_parallel.RENAMED] * by_sequence
         attach_rules(checkpoint, root, options.rules)
+        list_keys(checkpoint, archives, optimizers)
         return checkpoint
 
     pipeline, experts = _gather_modules(root, found, sources, topology, ranks, options)
@@ -85,6 +87,7 @@ def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoin
     for rank in read if experts.counts else ():
         expert_files.check_placement(rank, experts, root)
     join_ranks(whole, root, options.rules)
+    list_keys(whole, archives, optimizers)
     return whole
 
 

@@ -21,6 +21,7 @@ from shardflow.formats.deepspeed.read.mp_rank import RankOptions
 from shardflow.formats.deepspeed.read.partitions import Shapes
 from shardflow.formats.deepspeed.read.rank_state import DAMAGED
 from shardflow.formats.deepspeed.read.sizes import by_mp_rank, model_parallel_topology
+from shardflow.formats.deepspeed.read.stored_keys import list_keys
 from shardflow.formats.deepspeed.rules.architecture import saved_args
 from shardflow.formats.deepspeed.rules.recorded_rules import Recorded
 from shardflow.formats.deepspeed.rules.resolution import find_rules, mark_padding
@@ -38,7 +39,8 @@ def read_checkpoint(root: Store, found: Found, options: RankOptions) -> DeepSpee
     url, sources = root.url(found.tag), options.sources or Sources()
     if options.working_weights:
         raise UsageError(f"{url} is a Universal checkpoint. Leave --working-weights out, and cast with --dtype.")
-    saved = open_archives(root, [found.optimizer_file], sources)[0].value
+    optimizers = open_archives(root, [found.optimizer_file], sources)
+    saved = optimizers[0].value
     if not isinstance(saved, dict) or not isinstance(saved.get("param_groups"), list):
         raise CheckpointError(f"{root.url(found.optimizer_file.path)} lists no param_groups.\n{DAMAGED}")
     archives = open_archives(root, found.model_files, sources)
@@ -76,6 +78,7 @@ def read_checkpoint(root: Store, found: Found, options: RankOptions) -> DeepSpee
     mark_padding(whole, options.rules)
     _rebuild_model_state(whole, origin, module)
     fill_common_fields(whole)
+    list_keys(whole, archives, optimizers)
     return whole
 
 

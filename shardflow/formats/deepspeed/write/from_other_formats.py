@@ -96,6 +96,7 @@ def as_deepspeed(
         scalars=scalars,
         side_files=source.side_files,
         warnings=source.warnings,
+        account=source.account,
         architecture=source.architecture,
         training=TrainingState(step=step),
         pickle_protocol=source.pickle_protocol,
