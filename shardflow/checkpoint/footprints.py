@@ -63,7 +63,7 @@ def _of_tile(tile: Tile, dtype: str, low: int, high: int) -> Iterator[Stretch]:
         return
     height = next(size for size in tile.sizes if size > 1)
     row = math.prod(tile.sizes) // height
-    if height > _MAX_ROWS or high - low <= row:
+    if height > _MAX_ROWS or low // row == (high - 1) // row:
         yield from (one._replace(dense=False) for one in stretches)
         return
     for start in range(low - low % row, high, row):

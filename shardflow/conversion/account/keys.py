@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from shardflow.checkpoint.footprints import Coverage, Stretch, footprint
@@ -103,7 +103,15 @@ class Keys:
                 yield self._of_plain(key, _WEIGHTS_ONLY * self._is_export, topic)
 
     def _of_tensors(self, key: str, tensors: list[AnyTensor]) -> Line:
-        outcomes = {self._written.outcome(tensor, _numel(tensor))._replace(name=None) for tensor in tensors}
+        """Of equal copies, such as every rank's, one that is written is enough."""
+        by_content: dict[Hashable, Outcome] = {}
+        for tensor in tensors:
+            content: Hashable = id(tensor)
+            if isinstance(tensor, View) and tensor.storage.crc is not None:
+                content = tensor.storage.crc, *tensor[1:]
+            if content not in by_content or by_content[content].fate == "dropped":
+                by_content[content] = self._written.outcome(tensor, _numel(tensor))._replace(name=None)
+        outcomes = set(by_content.values())
         return self._line(key, outcomes.pop() if len(outcomes) == 1 else Outcome("trimmed"), key)
 
     def _of_plain(self, key: str, reason: str, topic: str, word: str = "") -> Line:
