@@ -71,7 +71,7 @@ def with_stranger(format, folder, tensor, chance):
     return folder / "state.pt"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 3))])
 @pytest.mark.parametrize("format", ["zero2", "zero3", "universal", "dcp", "torch", "safetensors"])
 def test_an_unknown_tensor_is_carried_or_reported_or_refused(format, seed, tmp_path):
     chance = random.Random(f"{format} {seed}")
