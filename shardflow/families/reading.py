@@ -69,8 +69,6 @@ def read_model(
     dropped |= dict.fromkeys(match.zeros, "it is all zeros") | lost
     if tied and (head := match.hits.get(family.head)) and head.tensor is not match.hits[family.embedding].tensor:
         dropped[head.tensor.name] = "it is a copy of the embedding, to which the config ties it"
-    vocabularies = (match.hits[part].tensor.name for part in (family.embedding, family.head) if part in match.hits)
-    checkpoint.account.trim(vocabularies, "its vocabulary padding is removed")
     fields |= {VOCABULARY: scope[VOCABULARY], TIED: tied}
     config = whole_config(family, match.naming, evidence, fields, warnings)
     return Model(checkpoint, family, match.naming, config, sizes, weights, states, dropped, lost)

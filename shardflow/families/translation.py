@@ -69,7 +69,7 @@ def translate(selected: Checkpoint, whole: Checkpoint, root: Store, request: Req
     for name, reason in model.dropped.items():
         selected.account.drop([name], reason)
     padded = (name for name, one in model.weights if isinstance(one.step, Pad) and one.step.rows < one.step.padded)
-    selected.account.drop(padded, "its vocabulary padding is removed")
+    selected.account.trim(padded, "its vocabulary padding is removed")
     args = framework_args(model, naming, request.target, warnings)
     result = write_model(model, naming, args, request.target)
     if naming.order:

@@ -19,6 +19,9 @@ ANOTHER_MODEL = "it may hold another model or its optimizer, which needs a conve
 _NOT_TAKEN = "it lies beside the checkpoint, and this job has no use for it"
 _OTHER_STEP = "it is another save of the run"
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp|gguf|h5|msgpack|npz|onnx)")
+_GATHERED = "it is taken for the trainer's gathered copy of the checkpoint's weights"
+_GATHERING_FORMATS = ("deepspeed", "universal")
+_WHOLE_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _TRAINER_FILE = re.compile(
     rf"(training_args|optimizer|scheduler|scaler|sampler)\.\w+|{RANDOM_STATE_PATTERN}|.*_(model|optim)_states\.pt"
 )
@@ -40,7 +43,9 @@ def file_lines(checkpoint: Checkpoint, layout: Layout, given: Store, root: Store
         beside += _listing(root).files
     for path in sorted(set(beside) - read, key=natural_key):
         name = posixpath.basename(path)
-        if {path, path.removeprefix(f"{checkpoint.tag}/")} & written:
+        if checkpoint.format in _GATHERING_FORMATS and _WHOLE_MODEL.fullmatch(path):
+            yield Line(path, "dropped", _GATHERED, topic=path)
+        elif {path, path.removeprefix(f"{checkpoint.tag}/")} & written and not _WHOLE_MODEL.fullmatch(name):
             yield Line(path, "computed", "it is written anew")
         elif reason := checkpoint.account.dropped_files.get(path):
             yield Line(path, "dropped", reason, topic=path)
