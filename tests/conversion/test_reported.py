@@ -6,14 +6,7 @@ from tests.support.reported import REPORTED, things_wrong
 
 #: The cases that still fail. One that passes fails the test until its line is removed.
 OPEN = {
-    "bnb-32bit-adam",
     "fsdp-rank-files",
-    "group-step-dcp",
-    "group-step-universal",
-    "schedule-free",
-    "two-engines",
-    "ulysses",
-    "ungathered-zero3",
 }
 
 
