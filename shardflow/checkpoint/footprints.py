@@ -7,7 +7,18 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.pieces import Computed, Derived, Pieces, Striped, Tile, Tiled, Whole, row_major_strides, span
+from shardflow.checkpoint.pieces import (
+    Computed,
+    Derived,
+    Pieces,
+    Striped,
+    Tile,
+    Tiled,
+    Transposed,
+    Whole,
+    row_major_strides,
+    span,
+)
 
 #: A box with gaps is followed row by row up to this height. A higher one is taken together with its gaps.
 _MAX_ROWS = 64
@@ -42,6 +53,11 @@ def footprint(
     elif isinstance(pieces, Computed):
         for term in pieces.terms:
             yield from (one._replace(computed=True) for one in footprint(term, dtype, pieces.shape, start, stop))
+    elif isinstance(pieces, Transposed):
+        matrix = math.prod(pieces.shape[-2:])
+        low, high = start - start % matrix, stop + -stop % matrix
+        for one in footprint(pieces.pieces, dtype, pieces.shape, low, high):
+            yield one if (low, high) == (start, stop) else one._replace(dense=False)
     elif isinstance(pieces, Derived):
         for given in pieces.inputs:
             yield from (one._replace(computed=True) for one in footprint(given.pieces, given.dtype, given.shape))
