@@ -6,7 +6,7 @@ from tests.support.reported import REPORTED, things_wrong
 
 #: The cases that still fail. One that passes fails the test until its line is removed.
 OPEN = {
-    "fsdp-rank-files",
+    "ulysses",  # Its expected tensors include moments, which its command does not export.
 }
 
 

@@ -155,7 +155,7 @@ class Keys:
             for name in sorted(names):
                 reason = _reason(self._account.dropped, name) or self._account.dropped_files.get(file.path, UNUSED)
                 is_keyed = not name.startswith("data/")
-                topic = name.partition(".")[0] if is_keyed else f"part of {file.path}"
+                topic = name.partition(".")[0] if is_keyed else f"part of {file.path}" * (reason == UNUSED)
                 yield Line(name if is_keyed else f"{file.path}:{name}", "dropped", reason, topic=topic)
 
     def _is_read(self, tensor: AnyTensor) -> bool:
