@@ -115,7 +115,7 @@ def lay_out_translated(checkpoint: Checkpoint, format: WritableFormat, options: 
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
-    return {name: tensor and tensor.shape for name, tensor in checkpoint.entries().items()}
+    return {name: tensor.shape if tensor else None for name, tensor in checkpoint.entries().items()}
 
 
 def warn_of_other_names(model: Checkpoint, config: Mapping[str, Any]) -> list[str]:

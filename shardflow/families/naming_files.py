@@ -61,7 +61,7 @@ def load_naming(document: Document, file: NamingFile, terms: Terms, is_hub: bool
     prefixes = special.layer or file.layer
     problems = dict(_settings_problems((), file, terms))
     problems |= _formula_problems(("tied",), [file.tied], terms)
-    problems |= _formula_problems(("stacked",), [file.stacked and file.stacked.written], terms.for_writing())
+    problems |= _formula_problems(("stacked",), [file.stacked.written] if file.stacked else [], terms.for_writing())
     entries = {}
     for block, parts in terms.blocks.items():
         path: KeyPath = ("families", terms.family) * (block in special.blocks) + ("blocks", block)

@@ -187,7 +187,7 @@ def _is_tied(
 
 def model_parts(family: Family, counts: Indices, scope: Mapping[str, Any], tied: bool) -> dict[str, Part]:
     """Each part that this model has. A tied head is not one."""
-    parts = {}
+    parts: dict[str, Part] = {}
     for part in family.parts:
         if evaluate(part.when, scope) and not (tied and part.template == family.head):
             layers = range(max(counts["layer"], 1))

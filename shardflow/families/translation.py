@@ -97,9 +97,10 @@ def _refuse_renamed_layout(selected: Checkpoint, whole: Checkpoint, family: Fami
     if sign := sign_in(names := all_names(whole)):
         is_read = family is None or any(naming.name == sign.naming for naming in family.namings)
         if not is_read or sign_in(all_names(selected)) is not sign:
+            shown = [name for name in names if sign.pattern.search(name)]
             remedy = "Leave --rename out." if is_read else "Check the family, or pass --hf auto."
             raise CheckpointError(
-                f"{whole.url} has {sign.layout} ({some(filter(sign.pattern.search, names), 2)}), which --hf does not "
+                f"{whole.url} has {sign.layout} ({some(shown, 2)}), which --hf does not "
                 f"convert {'under other names' if is_read else 'for this family'}.\n{sign.reason} {remedy}"
             )
 
