@@ -65,7 +65,7 @@ def read_archive(
         raise too_large("the size of its pickle", f"{MAX_PICKLE_BYTES // MIB} MiB")
     if "byteorder" in records and reader.checked(records["byteorder"]) != b"little":
         raise CheckpointError("it was saved on a big-endian machine, which is not supported")
-    data = [record for name, record in records.items() if name.startswith("data/") and record.size]
+    data = [record for record in records.values() if record.size and record.name.startswith("data/")]
     source.checksums.extend([record._replace(offset=base + record.offset) for record in data])
     storages: dict[str, Storage] = {}
 
@@ -75,7 +75,8 @@ def read_archive(
             record = records.get(f"data/{key}")
             if record is None:
                 raise CheckpointError(f"its record data/{key} is missing")
-            storages[key] = _storage(kind, device, numel, index, record._replace(offset=base + record.offset))
+            placed = Checksum(base + record.offset, record.size, record.crc, f"data/{key}")
+            storages[key] = _storage(kind, device, numel, index, placed)
             # Step counts are read from the first rank. The others compare by CRC, if they have one.
             if record.size <= (_COMPARED_BYTES if record.crc is None else _SCALAR_BYTES if first else 0):
                 storages[key].data = reader.checked(record)

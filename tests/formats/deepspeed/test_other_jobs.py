@@ -227,6 +227,13 @@ def test_sequence_ranks_in_file_names(tmp_path, stage):
         shardflow.validate(source)
 
 
+def test_a_real_ulysses_save_gives_its_masters_and_moments(tmp_path):
+    shardflow.export(REPORTED / "ulysses" / "input", tmp_path / "out", with_optimizer=True)
+    found = {name: t for path in (tmp_path / "out").rglob("*.safetensors") for name, t in load_file(path).items()}
+    expected = load_file(REPORTED / "ulysses" / "expected.safetensors")
+    assert all(torch.equal(found[name], tensor) for name, tensor in expected.items())
+
+
 def test_an_older_save_is_not_taken_for_sequence_ranks(tmp_path):
     tag = Model(SHAPES).save(tmp_path, Settings(2, 2)) / "step7"
     shutil.copy(*(tag / f"bf16_zero_pp_rank_1_mp_rank_0{rank}_optim_states.pt" for rank in (0, 1)))
