@@ -66,6 +66,8 @@ def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> Checkpoi
             f"used. For another, give its folder: {some(other.url for other in others)}."
         )
         first.warnings.append(saved.choice)
+    for path in (path for other in others for path in other.account.dropped_files):
+        first.account.drop_file(path, "it belongs to another model of the step")
     return first
 
 
@@ -119,6 +121,8 @@ class _RoleReader:
     def _open(self, kind: str) -> list[Any]:
         checkpoint = self._checkpoint
         archives = open_archives(self._root, self._files.get(kind, []), checkpoint.sources)
+        for file in self._files.get(kind, []):
+            checkpoint.account.drop_file(file.path, "it describes the device mesh, or is another rank's own state")
         for rank, archive in enumerate(archives):
             checkpoint.pickle_protocol = max(checkpoint.pickle_protocol, archive.protocol)
             # Nothing else tells one rank's flat tensors from another's. Any rank's extra state will do.
