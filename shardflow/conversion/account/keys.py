@@ -130,7 +130,7 @@ class Keys:
                 continue
             unread = [tensor for tensor in tensors if _numel(tensor) and not self._is_read(tensor)]
             if any(_numel(tensor) > 1 for tensor in unread):
-                line = self._of_tensors(key, unread)
+                line = self._of_tensors(key, unread)._replace(topic=key.partition(":")[0])  # A file, or else the key.
                 yield _explained(line, _PER_RANK * (len(unread) < len(tensors)))
             elif (unread or not tensors) and "optim" in key:
                 has_settings |= not tensors
