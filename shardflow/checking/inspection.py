@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardflow.checking.statistics import spreads, square_root
@@ -37,7 +37,7 @@ class TensorInfo:
 class CheckpointInfo:
     """What a checkpoint's headers say. Sizes are in bytes.
 
-    `format` is `deepspeed`, `universal`, `dcp`, `safetensors` or `torch`. Only the first has a `zero_stage`.
+    `format` is a name such as `deepspeed`, `dcp`, `megatron` or `safetensors`. Only the first has a `zero_stage`.
     """
 
     url: str
@@ -62,6 +62,8 @@ class CheckpointInfo:
     aliases: dict[str, str]
     tensors: tuple[TensorInfo, ...]
     warnings: tuple[str, ...]
+    #: What the run recorded about its model, such as Megatron's `args`.
+    architecture: dict[str, Any] = field(default_factory=dict)
 
 
 def describe(validated: Validated) -> CheckpointInfo:
@@ -96,6 +98,7 @@ def describe(validated: Validated) -> CheckpointInfo:
         aliases=checkpoint.aliases,
         tensors=tuple(tensors),
         warnings=(*checkpoint.warnings, *([problem] if problem else [])),
+        architecture=as_json(checkpoint.architecture),
     )
 
 

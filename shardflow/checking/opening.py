@@ -146,6 +146,8 @@ def _read(
     readings = [_as_written(manifest, shared) for manifest in manifests]
     if derived is not None and (made := manifests[derived]):
         readings[1 - derived] = dataclasses.replace(_recorded(made, Reading), **chosen)
+        if _is_export(made) and not made.options.get("with_optimizer"):
+            found[1 - derived].source = dataclasses.replace(found[1 - derived].source, weights_only=True)
         return [_read_with(*pair) for pair in zip(found, readings, strict=True)]
     first = _read_with(found[0], dataclasses.replace(readings[0], **chosen))
     # The second side is like the first if it stores the same keys, which only reading it in the same way can show.

@@ -20,14 +20,18 @@ _OPTIONAL = (
 
 
 def read_checkpoint(
-    found: Found, reading: Reading, storage_options: StorageOptions, sources: Sources | None = None
+    found: Found,
+    reading: Reading,
+    storage_options: StorageOptions,
+    sources: Sources | None = None,
+    weights_only: bool = False,
 ) -> Checkpoint:
     """Read every header. `storage_options` are for the files of settings that `reading` names."""
     format, groups = found.format, None
     with expecting(found.root.url(found.tag), f"a {format.name} checkpoint"):
         if reading.param_groups:
             groups = GivenGroups.parse(read_settings(reading.param_groups, "--param-groups", storage_options))
-        options = ReadOptions(reading, storage_options, groups, sources)
+        options = ReadOptions(reading, storage_options, groups, sources, weights_only)
         checkpoint = format.read(found, options)
         if reading.source_model_prefix and "source_model_prefix" not in format.options:
             from shardflow.conversion.other_weights import other_weights

@@ -49,7 +49,9 @@ def discover(source: Source) -> Discovered:
 def validate(discovered: Discovered) -> Validated:
     """Read every header, and check that the files are one whole save."""
     source = discovered.source
-    return Validated(discovered, read_checkpoint(discovered.found, source.reading, source.options))
+    return Validated(
+        discovered, read_checkpoint(discovered.found, source.reading, source.options, weights_only=source.weights_only)
+    )
 
 
 def partition(job: Job, validated: Validated) -> Partitioned:

@@ -8,7 +8,7 @@ from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.checkpoint.pointers import read_pointer
 from shardflow.errors import CheckpointError, StorageError
 from shardflow.formats import registry
-from shardflow.formats.protocol import Format, Found, Place, Shape
+from shardflow.formats.protocol import Format, Found, OtherFormatError, Place, Shape
 from shardflow.storage.base import Listing, Store, is_inside
 from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
@@ -25,13 +25,20 @@ def format_of(listing: Listing) -> Format | None:
 def is_tag_folder(listing: Listing) -> bool:
     """Whether it holds the data of a format that keeps each checkpoint under a tag."""
     tagged = (format for format in registry.formats().values() if format.shape is Shape.TAGGED)
-    return any(any(map(format.file_names.is_data, listing.files)) for format in tagged)
+    return any(format.is_tag_folder(listing) for format in tagged)
 
 
 def discover(store: Store, tag: str | None) -> Found:
     """The checkpoint's files, from listings."""
     place = locate(store, tag)
-    return place.format.discover(place)
+    try:
+        return place.format.discover(place)
+    except OtherFormatError as error:
+        listing = error.folder.list_folder()
+        for format in registry.formats().values():
+            if format is not place.format and format.detect(listing):
+                return format.discover(Place(format, error.folder, listing))
+        raise
 
 
 def locate(store: Store, tag: str | None) -> Place:

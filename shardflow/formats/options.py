@@ -24,6 +24,8 @@ class ReadOptions:
     param_groups: GivenGroups | None = None
     #: Where several tags of one root make one result, a tagged format adds its files to these sources.
     sources: Sources | None = None
+    #: Whether the job writes no optimizer. A format whose saved weights are what an export takes need not read it.
+    weights_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 from shardflow.checkpoint.file_names import FileNames
 from shardflow.checkpoint.model import Checkpoint, SourceFile, Sources, Tensor
 from shardflow.checkpoint.output import Output
+from shardflow.errors import CheckpointError
 from shardflow.findings import Finding
 from shardflow.formats.options import NoSettings, ReadOptions, WriteOptions
 from shardflow.storage.base import Entry, Listing, Store
@@ -47,6 +48,14 @@ class Found:
     files: Any
     #: The folders of the save's other models within the root, such as a critic's, which `read` does not return.
     others: tuple[str, ...] = ()
+
+
+class OtherFormatError(CheckpointError):
+    """Raised by `discover` where a file's content shows that `folder` only looks like the format. The next is tried."""
+
+    def __init__(self, folder: Store) -> None:
+        super().__init__(f"{folder.url()} holds no checkpoint in a known format.")
+        self.folder = folder
 
 
 @dataclass
@@ -104,6 +113,10 @@ class Format(Protocol):
     @abstractmethod
     def detect(self, listing: Listing) -> bool:
         """Whether a folder is such a checkpoint, or the root of one."""
+
+    def is_tag_folder(self, listing: Listing) -> bool:
+        """For a tagged format, whether a folder holds one checkpoint's data, unlike the root around such folders."""
+        return any(map(self.file_names.is_data, listing.files))
 
     def detect_when_named(self, listing: Listing) -> bool:
         """A wider test, for a folder that the user has named and that shows no format."""

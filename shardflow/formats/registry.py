@@ -8,6 +8,7 @@ from shardflow.checkpoint.file_names import FileRoles
 from shardflow.formats.dcp.format import Dcp
 from shardflow.formats.deepspeed.format import DeepSpeed, Universal
 from shardflow.formats.hub.format import Safetensors, Torch
+from shardflow.formats.megatron.format import Megatron
 from shardflow.formats.protocol import Format, Shape, WritableFormat
 from shardflow.formats.safetensors_shards.format import SafetensorsShards
 from shardflow.formats.side_files import RandomStateNames
@@ -37,7 +38,16 @@ def _plug_ins(taken: set[str]) -> list[Format]:
 @functools.cache
 def formats() -> dict[str, Format]:
     """By name, in the order in which they are tried on a folder. Each comes before those that it outranks."""
-    built_in: list[Format] = [Universal(), DeepSpeed(), Dcp(), Verl(), SafetensorsShards(), Safetensors(), Torch()]
+    built_in: list[Format] = [
+        Universal(),
+        DeepSpeed(),
+        Dcp(),
+        Megatron(),
+        Verl(),
+        SafetensorsShards(),
+        Safetensors(),
+        Torch(),
+    ]
     ordered: list[Format] = []
     for format in (*built_in, *_plug_ins({format.name for format in built_in})):
         outranked = (index for index, other in enumerate(ordered) if other.name in format.outranks)

@@ -8,7 +8,7 @@ import msgspec
 from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.checkpoint.pointers import MAX_POINTER_BYTES
 from shardflow.errors import CheckpointError
-from shardflow.formats.detection import format_of
+from shardflow.formats.detection import format_of, is_tag_folder
 from shardflow.formats.protocol import Format, Shape
 from shardflow.formats.registry import file_roles
 from shardflow.storage.base import Entry, Listing, Store, is_inside
@@ -54,7 +54,7 @@ def find_folders(store: Store, tag: str | None) -> tuple[Store, list[Folder], li
     odd = []
     for path in sorted(tree, key=len):
         listing, above = tree[path], owners.get(posixpath.dirname(path)) if path else None
-        format = format_of(listing) if any(map(file_roles().is_data, listing.files)) else None
+        format = format_of(listing) if is_tag_folder(listing) or any(map(file_roles().is_data, listing.files)) else None
         is_root = any(name in listing.files for name in (*file_roles().pointers, MANIFEST_NAME))
         is_part = (
             above

@@ -1,6 +1,6 @@
 """A verb's checked options, grouped as the engine takes them."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from shardflow.options.arguments import Location, StorageOptions
@@ -26,6 +26,8 @@ class Source:
     url: str
     reading: Reading
     options: StorageOptions = field(repr=False)
+    #: Whether it is read for an export without the optimizer.
+    weights_only: bool = False
 
     @classmethod
     def of(cls, source: Location, **options: Any) -> "Source":
@@ -87,7 +89,8 @@ def job_for(options: ExportOptions | ReshapeOptions | RelaunchOptions | MigrateO
     target: Export | Reshape | None = None
     if not isinstance(options, MigrateOptions):
         target = part_of(options, Export) if isinstance(options, Export) else part_of(options, Reshape)
-    return part_of(options, Job, source=source_in(options), target=target)
+    source = replace(source_in(options), weights_only=isinstance(target, Export) and not target.with_optimizer)
+    return part_of(options, Job, source=source, target=target)
 
 
 def check_for(options: ValidateOptions | VerifyOptions) -> Check:

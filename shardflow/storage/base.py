@@ -282,7 +282,7 @@ def is_inside(path: str) -> bool:
 
 def takes_storage_class(path: str) -> bool:
     """What a reader opens first stays in the bucket's usual class, like manifests and a run's state."""
-    return not path.endswith(("latest", "latest_universal", ".index.json"))
+    return not path.endswith(("latest", "latest_universal", "latest_checkpointed_iteration.txt", ".index.json"))
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -20,7 +20,7 @@ from shardflow.threads import in_parallel
 #: The Trainer, Lightning and accelerate make a folder for each save, with DeepSpeed's tag folder inside it.
 _FOLDER_PER_SAVE = re.compile(r"checkpoint-\d+|.*\.ckpt")
 _ROLE_IN_STEP = re.compile(r"(.*global_step_)\d+/([^/]+)")
-_CONSTANT_TAGS = ("checkpoint", "pytorch_model")
+_CONSTANT_TAGS = ("checkpoint", "pytorch_model", "weights", "dist_ckpt")
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin")
 _TRAINER_SIGNS = re.compile(r"trainer_state\.json|training_args\.bin|generation_config\.json|rng_state.*\.pth")
 _IGNORED = re.compile(r"\..*|tmp-.*|.*[.-]tmp|lost\+found|optimizer_\d+")

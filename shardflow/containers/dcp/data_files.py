@@ -1,6 +1,7 @@
 """Lays out DCP's data files: `torch.save` archives end to end, a series of files for each rank."""
 
 import math
+import posixpath
 from typing import Any
 
 from shardflow.checkpoint.boxes import ceil_div
@@ -14,8 +15,9 @@ from shardflow.containers.torch_zip.writer import NewStorage, add_archive, pickl
 class DataFiles:
     """One worker writes a file of several archives from start to end, so `file_bytes` is also the grain of work."""
 
-    def __init__(self, builder: LayoutBuilder, file_bytes: int) -> None:
-        self._builder, self._file_bytes = builder, file_bytes
+    def __init__(self, builder: LayoutBuilder, file_bytes: int, folder: str = "") -> None:
+        """The ranges that it returns are relative to `folder`, as the metadata in that folder has them."""
+        self._builder, self._file_bytes, self._folder = builder, file_bytes, folder
         self._series: dict[int, list[TargetFile]] = {}
         self._models: dict[tuple[str, Shape], TargetFile] = {}
 
@@ -35,6 +37,10 @@ class DataFiles:
             chunks.append(self._chunk(rank, corner, (rows, *shape[1:]), Region(run, first * width, rows * width)))
         return chunks
 
+    def add_chunk(self, corner: Shape, tensor: Tensor, dtype: str) -> Chunk:
+        """Add `tensor` as the box at `corner` of a larger one."""
+        return self._chunk(0, corner, tensor.shape, self._builder.whole(tensor, dtype))
+
     def _chunk(self, rank: int, corner: Shape, sizes: Shape, region: Region) -> Chunk:
         dtype = self._builder.dtype_of(region)
         if (dtype, sizes) not in self._models:
@@ -50,7 +56,7 @@ class DataFiles:
         """`data` takes the place of the archive's own region."""
         series = self._series.setdefault(rank, [])
         if not series or series[-1].size + archive.size > self._file_bytes:
-            series.append(self._builder.add_file(f"__{rank}_{len(series)}.distcp"))
+            series.append(self._builder.add_file(posixpath.join(self._folder, f"__{rank}_{len(series)}.distcp")))
         file = series[-1]
         self._builder.append(file, bytes(-file.size % ALIGNMENT))
         base, file.in_order = file.size, file.size > 0
@@ -58,4 +64,4 @@ class DataFiles:
         file.segments += [data if data and isinstance(segment, Region) else segment for segment in archive.segments]
         file.crc_slots += [CrcSlot(*(base + offset for offset in slot)) for slot in archive.crc_slots]
         file.size += archive.size
-        return Range(file.path, base, archive.size)
+        return Range(posixpath.basename(file.path), base, archive.size)

@@ -1,0 +1,1 @@
+"""Megatron-Core's checkpoints: `torch_dist`, and the legacy folders for each rank."""

@@ -1,0 +1,48 @@
+"""Megatron's recorded cases, and real Megatron on CPU, imported once and asked to train or to resume many times."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+import shardflow
+from tests.support.cases import assert_same_bits
+from tests.support.oracle import Oracle
+
+CASES = Path(__file__).parents[1] / "data" / "megatron"
+SCRIPT = Path(__file__).parents[1] / "oracle" / "make_megatron_checkpoint.py"
+
+
+@contextlib.contextmanager
+def start_megatron(folder):
+    log, pipe = folder / "megatron.log", subprocess.PIPE
+    with (
+        log.open("a") as errors,
+        subprocess.Popen([sys.executable, SCRIPT, "--serve"], stdin=pipe, stdout=pipe, stderr=errors, text=True) as job,
+    ):
+        yield Oracle(job, log)
+
+
+def recorded(case):
+    """The live tensors of a case's folder, and its settings."""
+    return load_file(case / "expected.safetensors"), json.loads((case / "case.json").read_text())
+
+
+def assert_reads_as(source, tensors, out):
+    """Export the weights, and then the optimizer if there is one, and compare both with a job's live tensors."""
+    by_role = {}
+    for key, tensor in tensors.items():
+        role, name = key.split("/")
+        by_role.setdefault(role, {})[name] = tensor
+    buffers = by_role.pop("buffer", {})
+    shardflow.export(source, out / "weights")
+    assert_same_bits(load_file(out / "weights" / "model.safetensors"), by_role.pop("weight") | buffers)
+    if by_role:
+        shardflow.export(source, out / "all", with_optimizer=True)
+        assert_same_bits(load_file(out / "all" / "model.safetensors"), by_role.pop("fp32") | buffers)
+        states = load_file(out / "all" / "optimizer" / "optimizer.safetensors")
+        moments = {f"{role}/{name}": tensor for role, held in by_role.items() for name, tensor in held.items()}
+        assert_same_bits({key: tensor for key, tensor in states.items() if not key.startswith("step/")}, moments)
