@@ -106,7 +106,7 @@ def _add_optimizer(
     if not scheduler:
         scheduler = {"max_lr": first.get("max_lr"), "min_lr": first.get("min_lr"), "num_steps": samples}
         scheduler |= {"lr_warmup_steps": 0, "lr_decay_steps": max(samples, 1), "lr_decay_style": "constant"}
-        common.flags.append("--override-opt_param-scheduler")
+        common.flags.append("--override-opt-param-scheduler")
         common.warnings.append(f"The next job's flags set its schedule, which goes on from sample {samples:,}.")
     chain, scaler = [], next(find_all(saved.optimizer, "grad_scaler"), None)
     for experts in (False, True)[: 1 + job.has_expert_optimizer]:

@@ -1,10 +1,13 @@
 """Reshapes, and real Megatron resuming from them."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
 
 import shardflow
+from shardflow.checkpoint.model import ParameterGroup
+from shardflow.checkpoint.training import TrainingState
 from shardflow.errors import UsageError
 from shardflow.formats.megatron import writer
 from tests.support.cases import assert_same_bits
@@ -101,3 +104,23 @@ def test_a_reshape_holds_the_same_state(case, tmp_path):
 def test_sizes_that_do_not_fit_are_refused(sizes, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         shardflow.reshape(CASES / MOE / "checkpoint", tmp_path / "out", **sizes)
+
+
+@pytest.mark.slow
+def test_megatron_resumes_from_another_framework_s_groups(megatron, monkeypatch, tmp_path):
+    def as_from_torch(source, target, settings, lay_out=writer.lay_out_megatron):
+        adamw = {"lr": 0.003, "initial_lr": 0.004, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.1}
+        groups = [ParameterGroup([name for group in source.groups for name in group.names], adamw)]
+        known = ("num_layers", "hidden_size", "num_attention_heads", "vocab_size", "make_vocab_size_divisible_by")
+        foreign = replace(source, format="dcp", native=None, groups=groups, training=TrainingState(global_batch=12))
+        return lay_out(
+            replace(foreign, architecture={key: source.architecture[key] for key in known}), target, settings
+        )
+
+    monkeypatch.setattr(writer, "lay_out_megatron", as_from_torch)
+    result = shardflow.reshape(CASES / MOE / "checkpoint", tmp_path / "out", ep=2)
+    printed = shlex.split(result.notes[-1].partition("and: ")[2])
+    job = ("--like", CASES / MOE, "--resume", tmp_path / "out", "--no-hf")
+    tensors, facts = megatron.run(tmp_path / "resumed", *job, "--", *printed)
+    assert_same_bits(tensors, recorded(CASES / MOE)[0])
+    assert (facts["step"], facts["consumed_train_samples"], facts["lr_scheduler"]["num_steps"]) == (3, 36, 36)
