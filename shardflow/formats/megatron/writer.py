@@ -112,7 +112,7 @@ def _fit_vocabulary(
         if (tensor := tensors.get(key)) is not None:
             tensors[key] = narrow(tensor, 0, 0, rows) if rows <= tensor.shape[0] else pad(tensor, 0, rows)
     if rows != stored:
-        source.account.drop(keys, "the next job has less vocabulary padding")
+        source.account.trim(keys, "the next job has less vocabulary padding")
         output.notes.append(
             f"The vocabulary of {size:,} is padded to {rows:,} rows, and had {stored:,}. Padding is part of "
             "Megatron's softmax, so the loss moves a little."
