@@ -74,6 +74,8 @@ def read_legacy(checkpoint: Checkpoint, root: Store, files: Files, weights_only:
         absent = [f"{root.url(posixpath.join(files.tag, f, name))} is missing." for f in wanted if f not in entries]
         refuse(absent, error=IncompleteCheckpointError)
         archives = open_archives(root, list(entries.values()), checkpoint.sources)
+        for file in entries.values():
+            checkpoint.account.drop_file(file.path, "it is a random state, opaque, or a copy of another rank's tensor")
         checkpoint.pickle_protocol = max([checkpoint.pickle_protocol, *(archive.protocol for archive in archives)])
         return {folder: archive.value for folder, archive in zip(entries, archives, strict=True)}
 

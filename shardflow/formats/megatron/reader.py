@@ -41,6 +41,9 @@ def read_checkpoint(root: Store, files: Files, options: ReadOptions) -> Checkpoi
     try:
         return _with_optimizer(checkpoint, root)
     except OptimizerError as error:
+        records = (record.name for file in checkpoint.sources.files for record in file.checksums)
+        unused = (name for name in records if "optimizer." in name)
+        checkpoint.account.dropped |= dict.fromkeys(unused, "the optimizer cannot be used")
         checkpoint.optimizer_problem = (
             f"The optimizer in {checkpoint.url} cannot be used: {str(error).rstrip('.')}.\nThe weights alone can: "
             "export without --with-optimizer, or reshape with --format-settings weights_only=true."

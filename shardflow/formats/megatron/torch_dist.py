@@ -30,6 +30,7 @@ _WRAPPER = re.compile(r"^(?:module\.)+")
 _OPTIMIZER = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.")
 _NAMED = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.state\.([^.]+)\.(?:module\.)*(.+)")
 _GROUP = r"(?:chained_([0-9]+)\.)?optimizer\.distributed\.dp_group_idx_([0-9]+)\."
+_GROUP_START = re.compile(_GROUP)
 _BUCKET = re.compile(_GROUP + r"gbuf_idx_([0-9]+)\.dtype_.*\.bucket_idx_([0-9]+)\.(\w+)")
 _GROUP_OBJECT = re.compile(_GROUP + r"(\w+)/shard_0_1")
 _RANDOM_STATE = re.compile(r"rng_state/shard_[0-9.]+_([0-9]+)\.([0-9]+)(\.[0-9]+)*")
@@ -62,6 +63,9 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
             checkpoint.account.hold({key: stored})
             checkpoint.account.rename(name, key)
     optimizer = {key: item for key, item in items.items() if _OPTIMIZER.match(key)}
+    account = checkpoint.account
+    account.drop(filter(_GROUP_START.match, optimizer), "it is padding, or another rank's copy of a parameter's state")
+    account.drop((key for key in objects if not _OPTIMIZER.match(key)), "only Megatron can load it, on the same ranks")
     groups = [(match, value) for key, value in objects.items() if (match := _GROUP_OBJECT.fullmatch(key))]
     saved.optimizer = [common.get("optimizer"), *({m[3]: v[0]} for m, v in groups if m[3] != "param_state")]
     if any(map(_NAMED.fullmatch, optimizer)):

@@ -53,6 +53,10 @@ def lay_out_megatron(source: Checkpoint, target: Reshape, settings: Settings) ->
     folder, builder = "release" if step is None else f"iter_{step:07}", LayoutBuilder(source.sources, ())
     output = Output(builder.layout, "", folder)
     weights = _weights(source)
+    if settings.weights_only:
+        kept = {tensor.kind for tensor in weights.values()}
+        unused = (tensor for tensor in source.with_role(Role.MASTER, Role.STATE) if tensor.kind not in kept)
+        source.account.drop((f"{tensor.kind}/{tensor.name}" for tensor in unused), "weights_only is set")
     job = next_job(source, {key: tensor.shape for key, tensor in weights.items()}, target, settings)
     kinds = {"": weights} | (_states(source) if with_optimizer else {})
     args = _fit_vocabulary(source, kinds, job, output)

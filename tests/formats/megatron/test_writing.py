@@ -124,3 +124,8 @@ def test_megatron_resumes_from_another_framework_s_groups(megatron, monkeypatch,
     tensors, facts = megatron.run(tmp_path / "resumed", *job, "--", *printed)
     assert_same_bits(tensors, recorded(CASES / MOE)[0])
     assert (facts["step"], facts["consumed_train_samples"], facts["lr_scheduler"]["num_steps"]) == (3, 36, 36)
+
+
+def test_a_sound_optimizer_can_be_left_out(tmp_path):
+    shardflow.reshape(CASES / MOE / "checkpoint", tmp_path / "out", format_settings={"weights_only": True})
+    assert set(shardflow.inspect(tmp_path / "out").size_by_role) == {"weight"}
