@@ -126,10 +126,12 @@ def test_each_cell_of_the_table(kind, target, cell, tmp_path):
         options |= {"dp": 1, "zero_stage": 2}
     if target == "verl":
         options |= {"dp": 1, "format_settings": {"fsdp_version": 1, "use_orig_params": True}}
-    if (kind, target) == ("DeepSpeed", "verl"):  # ZeRO-3 records the order only within each group.
+    if target == "verl" and kind in ("DeepSpeed", "safetensors with an optimizer"):  # Only each group has an order.
         with pytest.raises(shardflow.CheckpointError, match="parameter_order=FILE"):
             shardflow.reshape(source, out, **options)
-        (tmp_path / "order.json").write_text(json.dumps(sorted(cases.expected(ZERO, "fp32", "frozen"))))
+        (tmp_path / "order.json").write_text(
+            json.dumps(sorted(wanted["fp32"] | (cases.expected(ZERO, "frozen") if kind == "DeepSpeed" else {})))
+        )
         options["format_settings"]["parameter_order"] = str(tmp_path / "order.json")
     if cell == "no":
         with pytest.raises(shardflow.CheckpointError, match="no optimizer"):
