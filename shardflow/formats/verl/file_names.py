@@ -9,6 +9,8 @@ MODEL, OPTIMIZER, EXTRA = "model", "optim", "extra_state"
 FSDP_CONFIG, LORA_META, HUGGINGFACE = "fsdp_config.json", "lora_train_meta.json", "huggingface"
 ROLES = ("actor", "critic")
 STEP_FOLDER = re.compile(r"global_step_([0-9]+)")
+#: The fine-tuning trainer saves one for each rank.
+DATA_LOADER = re.compile(r"data(_[0-9]+)?\.pt")
 VERL_FILE = re.compile(rf"({MODEL}|{OPTIMIZER}|{EXTRA})_world_size_([0-9]{{1,6}})_rank_([0-9]{{1,6}})\.pt")
 #: Such as `rank_0.pt`, `optimizer-rank0.pth` and `model_shard_00_of_08.pt`.
 _PLAIN_FILE = re.compile(

@@ -172,7 +172,7 @@ def _slots(
             cut, candidates = Cut.ORIGINAL, {(name,): (math.prod(shape),) for name, shape in shapes.items()}
     elif model.modules is not None:  # With one shard, FSDP1 leaves original parameters in their shapes.
         cut = Cut.ORIGINAL
-    listed = [group.get("param_names") for group in groups]
+    listed: Sequence[Any] = [group.get("param_names") for group in groups]
     if cut is not Cut.FLAT and given and len(given.groups) == len(groups):
         listed = given.names(len(groups)) or listed
     if cut is not Cut.FLAT and all(listed) and [len(names or ()) for names in listed] == list(map(len, positions)):

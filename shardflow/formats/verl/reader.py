@@ -68,6 +68,9 @@ def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> Checkpoi
         first.warnings.append(saved.choice)
     for path in (path for other in others for path in other.account.dropped_files):
         first.account.drop_file(path, "it belongs to another model of the step")
+    for file in (*saved.other_files, *first.side_files):
+        if file_names.DATA_LOADER.fullmatch(posixpath.basename(file.path)):
+            first.account.drop_file(file.path, "it is the position of verl's data loader")
     return first
 
 
@@ -93,7 +96,8 @@ class _RoleReader:
         models, optimizers, extra = _split(self._open(MODEL), checkpoint.url)
         shares = self._join_model(models)
         config = self._json("config.json")
-        reading = replace(reading, tie=(*head_ties(checkpoint.module, config), *reading.tie))
+        ties: Any = (*head_ties(checkpoint.module, config), *reading.tie)  # mypy expects the form that users type.
+        reading = replace(reading, tie=ties)
         saved.metadata = getattr(models[0], "_metadata", None)
         modules = units.recorded_modules(saved.metadata or {})
         is_first = modules or any(share.dtensor is None for share in saved.shares.values())

@@ -70,7 +70,7 @@ class Target:
     def _parameters_as_listed(self, listed: Any) -> list[str]:
         if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
             raise UsageError("parameter_order must name a file with a JSON list of names.")
-        names = list(dict.fromkeys(self.source.aliases.get(name, name) for name in listed))
+        names = list(dict.fromkeys(self.source.aliases.get(name, name) for name in map(str, listed)))
         if unknown := [name for name in names if name not in self.tensors]:
             raise UsageError(f"parameter_order lists what {self.source.url} lacks: {some(unknown)}.")
         known = (name for name, tensor in self.tensors.items() if tensor.role in (Role.MASTER, Role.FROZEN))

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardflow.containers.torch_zip.writer import add_archive, pickle_archive
 from shardflow.errors import CheckpointError
 from shardflow.formats.options import WriteOptions
 from shardflow.formats.side_files import MODEL_FILES
-from shardflow.formats.verl.file_names import EXTRA, FSDP_CONFIG, HUGGINGFACE, MODEL, OPTIMIZER, file_name
+from shardflow.formats.verl.file_names import DATA_LOADER, EXTRA, FSDP_CONFIG, HUGGINGFACE, MODEL, OPTIMIZER, file_name
 from shardflow.formats.verl.rank_state import RankStates
 from shardflow.formats.verl.reader import Saved
 from shardflow.formats.verl.target import Target, grid_of
@@ -23,8 +22,6 @@ from shardflow.options.formats import Reshape
 from shardflow.text import counted, some
 
 _CONFIG = f"{HUGGINGFACE}/config.json"
-#: verl's fine-tuning trainer saves one for each rank.
-_DATA_LOADER = re.compile(r"data_([0-9]+)\.pt")
 
 
 def lay_out_ranks(source: Checkpoint, options: WriteOptions[Reshape]) -> Output:
@@ -101,7 +98,8 @@ def _model_files(source: Checkpoint) -> dict[str, SourceFile]:
 
 def _own_files(source: Checkpoint, ranks: int, output: Output) -> dict[str, SourceFile]:
     files = {file.path: file for file in source.side_files if file.path != posixpath.join(source.tag, FSDP_CONFIG)}
-    loaders = [path for path in files if _DATA_LOADER.fullmatch(path.removeprefix(f"{source.tag}/"))]
+    matches = {path: DATA_LOADER.fullmatch(path.removeprefix(f"{source.tag}/")) for path in files}
+    loaders = [path for path, match in matches.items() if match and match[1]]
     if loaders and ranks != source.topology.dp:
         states = [files.pop(path) for path in loaders]
         count = max(len(states) * ranks // source.topology.dp, 1)
