@@ -46,10 +46,8 @@ def lay_out_ranks(source: Checkpoint, options: WriteOptions[Reshape]) -> Output:
     if saved.step_folder:
         builder.add_file(TRACKER, saved.step_folder.removeprefix("global_step_").encode(), entry_point=True)
     names = f" of {' and '.join(posixpath.basename(role.tag) for role in roles)}" if saved.other_roles else ""
-    output.summary = f"FSDP{target.fsdp_version} rank files{names} for {counted(grid.ranks, 'rank')}"
+    output.summary = f"FSDP rank files{names} for {counted(grid.ranks, 'rank')}"
     output.summary += f" in {grid.replicas} replicas" if grid.replicas > 1 else ""
-    strategy = "fsdp" if target.fsdp_version == 1 else "fsdp2"
-    output.notes.append(f"Resume with strategy={strategy} and fsdp_size={grid.shards if grid.replicas > 1 else -1}.")
     output.notes, output.warnings = list(dict.fromkeys(output.notes)), list(dict.fromkeys(output.warnings))
     return output
 
@@ -112,7 +110,10 @@ def _own_files(source: Checkpoint, ranks: int, output: Output) -> dict[str, Sour
 
 
 def _explain(target: Target, extra: Sequence[Mapping[str, Any]], output: Output) -> None:
-    source = target.source
+    source, grid = target.source, target.grid
+    strategy, size = "fsdp" if target.fsdp_version == 1 else "fsdp2", grid.shards if grid.replicas > 1 else -1
+    role = f" {source.tag}" if target.saved.model and source.tag else ""
+    output.notes.append(f"Resume{role} with strategy={strategy} and fsdp_size={size}.")
     if not target.groups:
         output.notes.append("The source has no optimizer. Resume with checkpoint.load_contents=[model].")
     if "rng" in extra[0] and target.grid.ranks > len(extra):
