@@ -62,7 +62,7 @@ def discover(place: Place) -> tuple[Store, Files]:
         root, around, tag = parent, parent.list_folder(), name
     listing = around if not tag else root.list_folder(tag) if is_inside(tag) else Listing()
     if not listing.files and not listing.folders:
-        others = some(sorted(filter(_ITERATION.fullmatch, around.folders), key=natural_key), 20)
+        others = some(sorted((name for name in around.folders if _ITERATION.fullmatch(name)), key=natural_key), 20)
         message = f"{root.url()} has no {tag!r}, which {'--tag' if place.name else TRACKER} names. It has: {others}."
         raise IncompleteCheckpointError.of(Finding(Code.MISSING, message, "Pick an iteration with --tag."))
     if not is_iteration(listing):

@@ -75,7 +75,7 @@ class Ranks:
 
     def buffers(self, spec: Spec) -> dict[tuple[int, int, int], list[Parameter]]:
         """Return each buffer's parameters, by the numbers in its key: `chained`, `dp_group_idx` and `gbuf_idx`."""
-        found = {}
+        found: dict[tuple[int, int, int], list[Parameter]] = {}
         sizes = [(self._tp, 1), *[(self._etp, self._ep)] * self._apart]
         for chained, (tp, ep) in enumerate(sizes):
             for group, (pp_rank, ep_rank, tp_rank) in enumerate(itertools.product(*map(range, (self._pp, ep, tp)))):
