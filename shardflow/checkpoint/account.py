@@ -28,6 +28,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Fate = Literal["carried", "computed", "trimmed", "dropped"]
+#: A reason that means no loss, so the summary of a job does not mention it.
+REDUNDANT = "it is padding, or another rank's copy of what is written"
 
 
 @dataclass(frozen=True)

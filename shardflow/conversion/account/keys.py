@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from shardflow.checkpoint.account import REDUNDANT
 from shardflow.checkpoint.footprints import Coverage, Stretch, footprint
 from shardflow.checkpoint.layout import Layout
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
@@ -156,7 +157,9 @@ class Keys:
                 reason = _reason(self._account.dropped, name) or self._account.dropped_files.get(file.path, UNUSED)
                 is_keyed = not name.startswith("data/")
                 topic = name.partition(".")[0] if is_keyed else f"part of {file.path}" * (reason == UNUSED)
-                yield Line(name if is_keyed else f"{file.path}:{name}", "dropped", reason, topic=topic)
+                yield Line(
+                    name if is_keyed else f"{file.path}:{name}", "dropped", reason, topic=topic * (reason != REDUNDANT)
+                )
 
     def _is_read(self, tensor: AnyTensor) -> bool:
         """Return whether the checkpoint holds a stored tensor's bytes, or an equal copy of them."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from shardflow.checkpoint.account import REDUNDANT
 from shardflow.checkpoint.model import Checkpoint, Role, SourceFile, Tensor
 from shardflow.containers.dcp.archives import FOREIGN
 from shardflow.containers.dcp.metadata import METADATA, Item, Metadata
@@ -64,7 +65,7 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
             checkpoint.account.rename(name, key)
     optimizer = {key: item for key, item in items.items() if _OPTIMIZER.match(key)}
     account = checkpoint.account
-    account.drop(filter(_GROUP_START.match, optimizer), "it is padding, or another rank's copy of a parameter's state")
+    account.drop(filter(_GROUP_START.match, optimizer), REDUNDANT)
     account.drop((key for key in objects if not _OPTIMIZER.match(key)), "only Megatron can load it, on the same ranks")
     groups = [(match, value) for key, value in objects.items() if (match := _GROUP_OBJECT.fullmatch(key))]
     saved.optimizer = [common.get("optimizer"), *({m[3]: v[0]} for m, v in groups if m[3] != "param_state")]
