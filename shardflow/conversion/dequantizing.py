@@ -77,9 +77,10 @@ def dequantized(
         )
     settings, tensors = quantization_of(config), checkpoint.state_dict()
     plain = {weight.codes.name: _plain(weight, settings, dtype) for weight in weights}
-    gone = {weight.scales.name for weight in weights if weight.scales}
+    scales = {weight.scales.name for weight in weights if weight.scales}
     layers = {name.removesuffix(".weight") for name in plain}
-    gone |= {name for name in tensors if (match := _ACTIVATION_SCALE.search(name)) and name[: match.start()] in layers}
+    unused = (name for name in tensors if (match := _ACTIVATION_SCALE.search(name)) and name[: match.start()] in layers)
+    gone = {*scales, *unused}
     if stray := [name for name in tensors if name not in gone and re.search(r"(_scale_inv|_proj_scales)$", name)]:
         raise CheckpointError(f"{checkpoint.url} holds scales without quantized codes: {some(stray)}. {_RESTORE}")
     if taken := [new.name for name, new in plain.items() if new.name != name and new.name in tensors]:
@@ -103,10 +104,11 @@ def dequantized(
     for tensor in checkpoint.tensors.values():
         if tensor.name not in gone:
             result.add(plain.get(tensor.name, tensor))
-    checkpoint.account.compute([*plain, *(w.scales.name for w in weights if w.scales)], f"dequantized to {dtype}")
-    checkpoint.account.drop(gone - {w.scales.name for w in weights if w.scales}, "only a quantized model uses it")
+    checkpoint.account.compute([*plain, *scales], f"dequantized to {dtype}")
+    checkpoint.account.drop(sorted(gone - scales), "only a quantized model uses it")
     for name, new in plain.items():
-        checkpoint.account.rename(new.name, name)
+        if new.name != name:
+            checkpoint.account.rename(new.name, name)
     notes.append(f"{counted(len(plain), 'weight')} dequantized to {dtype}. Their scales are applied, and left out.")
     return result
 

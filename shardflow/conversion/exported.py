@@ -125,10 +125,11 @@ def _mend_names(result: Exported, has_config: bool) -> None:
 
 def _with_types(result: Exported, config: dict[str, Any], options: Export, was_quantized: bool) -> dict[str, Any]:
     """Settle which tensors are cast and which are quantized, and return the config that says so."""
+    if not (options.dtype or options.quantize):
+        result.warnings += ["--keep-dtype has no effect without --dtype or --quantize."] * bool(options.keep_dtype)
+        return config
     tensors = named_tensors(result.model)
     spared = {tensors[name].name for name in matching("--keep-dtype", options.keep_dtype, tensors)}
-    if options.keep_dtype and not (options.dtype or options.quantize):
-        result.warnings.append("--keep-dtype has no effect without --dtype or --quantize.")
     if was_quantized and not options.quantize and (codes := [n for n in spared if is_dequantized(tensors[n])]):
         raise UsageError(
             f"--keep-dtype matches quantized weights, and --dtype dequantizes them all: {some(sorted(codes), 3)}. "

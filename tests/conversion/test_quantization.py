@@ -98,7 +98,8 @@ def test_blocks_that_do_not_divide_the_shape_are_read_as_torch_reads_them(budget
 def test_scales_may_be_bytes_and_codes_may_be_four_bits(stored, packed, tmp_path):
     codes = random_bytes(0, 256, 256, 64).view(torch.int8) if packed else fp8_weight(256, 384)[NAME]
     scales = random_bytes(100, 140, *((256, 4) if packed else (2, 3))).view(stored)
-    source = save_model(tmp_path / "source", {NAME: codes, SCALES: scales}, FP8)
+    unused = {NAME.replace("weight", "activation_scale"): torch.ones(1)}
+    source = save_model(tmp_path / "source", {NAME: codes, SCALES: scales, **unused}, FP8)
     shardflow.export(source, tmp_path / "out", dtype="bf16")
     wanted = transformers_fp8("Fp8Dequantize")._dequantize_one(codes, scales, torch.bfloat16)
     assert_same_bits(load_folder(tmp_path / "out"), {NAME: wanted})
