@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardflow.checking.adapters import pair_adapters
-from shardflow.checking.files import may_hold_tensors, side_file_pairs, unread_optimizer_pairs
+from shardflow.checking.files import may_hold_tensors, side_file_pairs
 from shardflow.checking.manifests import verify_manifests
 from shardflow.checking.opening import Opened, open_sides
 from shardflow.checking.pairing import Pair, Pairing
 from shardflow.checking.report import Difference, Tally, Verification
 from shardflow.checking.training_state import compare_training_state
+from shardflow.checking.unknown_tensors import pair_unknown_tensors
 from shardflow.conversion.engines import other_engines
 from shardflow.conversion.replicas import differing_replicas
 from shardflow.errors import CheckpointError
@@ -61,6 +62,7 @@ def _compare_sides(sides: tuple[Opened, Opened], check: Check, tally: Tally) -> 
     pairing = Pairing(sides, tally)
     if not pairing.pairs and not tally.differences:
         raise CheckpointError(f"{first.url} and {second.url} hold no tensors to compare.")
+    pair_unknown_tensors(pairing)
     pair_adapters(pairing)
     compare_training_state(pairing)
     pairing.note_casts()
@@ -68,15 +70,13 @@ def _compare_sides(sides: tuple[Opened, Opened], check: Check, tally: Tally) -> 
 
     readers = [Side(side.checkpoint.sources, side.discovered.root) for side in sides]
     size = _compare([*pairing.pairs, *files], readers, check, tally)
-    records = unread_optimizer_pairs(sides, [reader.spans for reader in readers], tally)
-    size += _compare(records, readers, check, tally)
     with_states = any(pair.tensors[0].state for pair in pairing.pairs)
     for side, reader in zip(sides, readers, strict=True):
         replicas = differing_replicas(side.checkpoint, reader.store, optimizer=with_states)
         tally.differences += [Difference(one.tensor or "", f"In {side.url}, {one.message}") for one in replicas]
         damaged = compare_records(reader.sources, reader.spans, reader.store)[1]
         tally.differences += [Difference(record, mismatch_in(record)) for record in damaged]
-    tensors = sum(not pair.excuse for pair in pairing.pairs) + len(records)
+    tensors = sum(not pair.excuse for pair in pairing.pairs)
     return Counter(tensors=tensors, files=len(files), size=size)
 
 

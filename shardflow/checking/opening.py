@@ -204,12 +204,17 @@ def _follow_export(original: Opened, export: Opened, made: Manifest, hf: str | N
     if options.dtype or export.is_direct_result:
         writing = WriteOptions(options, NoSettings(), source.source.reading, source.root, result.source.options)
         original.exported_dtype = dataclasses.replace(writing, kept=expected.kept).dtype_of
+    left_out: set[str] = set()
     if options.trainable_only or options.include or options.exclude:
         names = all_names(checkpoint)
         kept = all_names(select(checkpoint, options.trainable_only, options.include, options.exclude))
         tally.notes.append(f"The export was filtered, and holds {len(kept):,} of {counted(len(names), 'tensor')}.")
-        compared = {names[name] for name in kept}
-        tally.skip(set(names.values()) - compared, "the export's filters left them out", tensor=True)
+        left_out = set(names.values()) - {names[name] for name in kept}
+        tally.skip(left_out, "the export's filters left them out", tensor=True)
+    if options.hf:
+        mapped = {old for names in expected.model.account.origins.values() for old in names}
+        unused = (checkpoint.state_dict().keys() & checkpoint.account.dropped.keys()) - mapped - left_out
+        tally.skip(unused, "the export's --hf has no use for them", tensor=True)
     if options.rename or options.hf:
         tally.notes.append(f"Names were mapped as in the export's {'--hf' if options.hf else '--rename'}.")
     if source.source.reading.working_weights:

@@ -212,7 +212,26 @@ def test_zero_moments_that_cannot_be_read_are_compared_as_bytes(tmp_path):
     with edited(optimizer_file(tag, 2)) as saved:
         saved["optimizer_state_dict"]["base_optimizer_state"]["state"][0]["absmax"][4] = 7
     (found,) = answer(root, twin).differences
-    assert "rank_2" in found.name
+    assert found.name.endswith("absmax") and found.first == (4,)
+
+
+def test_an_unknown_tensor_in_an_optimizer_file_is_noticed(tmp_path):
+    root, tag = cases.copy_of("z2_bf16_dp3", tmp_path)
+    for rank in range(3):
+        with edited(optimizer_file(tag, rank)) as saved:
+            saved["shadow"] = torch.arange(7.0)
+    found = answer(root, root_of("z2_bf16_dp3"))
+    assert not found.complete and [one.name for one in found.not_compared if one.tensor] == ["optim_states.shadow"]
+
+
+def test_what_an_export_for_transformers_has_no_use_for_is_listed(tmp_path):
+    case = "llama_z3_bf16_dp2_hf"
+    extra = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    save_file(cases.expected(case, "fp32") | {extra: torch.rand(2)}, tmp_path / "model.safetensors")
+    config = next((cases.DATA / case).rglob("config.json"))
+    shardflow.export(tmp_path / "model.safetensors", tmp_path / "hf", hf="llama", model_config=config)
+    found = answer(tmp_path / "model.safetensors", tmp_path / "hf")
+    assert found.equal and [one.name for one in found.not_compared if one.tensor] == [extra]
 
 
 def test_the_files_beside_a_checkpoint_are_compared(tmp_path):
