@@ -43,10 +43,13 @@ def for_reshape(checkpoint: Checkpoint, target: Reshape, root: Store) -> Retyped
     weights = find_quantized(checkpoint, config)
     if not target.dtype:
         if weights:
-            raise UsageError(
+            problem = (
                 f"{checkpoint.url} is quantized, and no job can train its codes: {some((w.name for w in weights), 3)}. "
                 "Pass --dtype bf16 to dequantize them on the way."
             )
+            if target.format != "dcp" or target.hf:  # Plain DCP holds codes and scales under their own names.
+                raise UsageError(problem)
+            result.warnings.append(problem)
         return result
     changed = with_dtype(config, target.dtype)
     if weights:

@@ -78,7 +78,9 @@ def test_a_real_fp8_model_dequantizes_as_in_transformers(dtype, tmp_path):
 def test_it_goes_to_a_training_format_in_one_pass(tmp_path):
     options = {"format": "dcp", "dp": 3}
     with pytest.raises(shardflow.UsageError, match=r"is quantized.*--dtype"):
-        shardflow.reshape(CASE / "checkpoint", tmp_path / "job", **options)
+        shardflow.reshape(CASE / "checkpoint", tmp_path / "job", hf="auto", **options)
+    assert "--dtype" in shardflow.reshape(CASE / "checkpoint", tmp_path / "codes", **options).warnings[-1]
+    assert shardflow.verify(CASE / "checkpoint", tmp_path / "codes").equal
     shardflow.reshape(CASE / "checkpoint", tmp_path / "job", dtype="fp32", **options)
     assert shardflow.verify(CASE / "checkpoint", tmp_path / "job").equal
     shardflow.export(tmp_path / "job", tmp_path / "out")
