@@ -1,7 +1,7 @@
 """Says how a stored tensor holds a model's parts, and finds the way from one set of stored tensors to another."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardflow.checkpoint.model import Tensor
@@ -54,7 +54,8 @@ def origins(sources: Sequence[tuple[str, Arrangement]], targets: Mapping[str, Ar
     """
     places = {node: (name, path) for name, source in sources for node, path in source.walk()}
     order = {node: index for index, node in enumerate(places)}
-    opened: dict[Hashable, Tensor] = {}  # A layer is taken out of its stack once, and not once for each expert.
+    # A layer is taken out of its stack once, and not once for each expert.
+    opened: dict[tuple[str, str, str, _Path], Tensor] = {}
 
     def taken(target: Arrangement) -> list[Arrangement]:
         if target in places or target.step is None:
