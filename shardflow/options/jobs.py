@@ -14,7 +14,7 @@ from shardflow.options.checkpoints import (
     VerifyOptions,
 )
 from shardflow.options.common import FromSource
-from shardflow.options.fields import part_of
+from shardflow.options.fields import options_of, part_of
 from shardflow.options.formats import Export, Reading, Reshape
 from shardflow.options.placement import RelaunchOptions
 
@@ -56,6 +56,12 @@ class Job:
     def options(self) -> dict[str, Any]:
         """What a manifest records of it."""
         return asdict(self.target) | asdict(self.source.reading) if self.target else {}
+
+    @property
+    def names_files(self) -> bool:
+        """Whether one of those options names a file of settings or a preset."""
+        groups = [self.source.reading, *([self.target] if self.target else [])]
+        return any(option.names and getattr(one, name) for one in groups for name, option in options_of(one).items())
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ from shardflow.transfer.running.lease import Lease
 from shardflow.transfer.running.state import Journal, Receipt, RunState
 from shardflow.version import VERSION
 
+_EARLIER_RESULT = (
+    "An earlier release wrote this result, and this one may write it differently. "
+    "Run the command with --overwrite before you delete the source."
+)
+
 
 class Partitioned:
     """The outcome of the partition stage. A plain class, so that Prefect does not walk the plan.
@@ -68,8 +73,10 @@ class Partitioned:
     def finished(self) -> Manifest | None:
         """The manifest, if this very result is there. With --overwrite it is read through, and repaired if damaged."""
         manifest = read_manifest(self.destination, self.output.folder)
-        if manifest is None or not self._is_own(manifest.fingerprint):
+        if manifest is None:
             return None
+        if not self._is_own(manifest.fingerprint):
+            return manifest if self._is_earlier_result(manifest) else None
         if [file.path for file in manifest.files] != [file.path for file in self.plan.layout.files]:
             return None
         thorough = self.job.overwrite and manifest != self._found_whole
@@ -77,6 +84,31 @@ class Partitioned:
             manifest if places.is_whole(self.destination, manifest, self.roles, self.limits, thorough) else None
         )
         return self._found_whole
+
+    def _is_earlier_result(self, manifest: Manifest) -> bool:
+        """Whether the first release, which kept no account, wrote this whole result for the same files and options.
+
+        A manifest does not show whether a file of settings was edited, so a job that names one does not count.
+        """
+        job, source = self.job, manifest.source
+        if job.overwrite or job.target is None or manifest.account or job.names_files:
+            return False
+        if manifest.verb != job.verb or changed_options(manifest, job.options):
+            return False
+        # That release may have taken the checkpoint's own folder for the root.
+        places_now = {(self.plan.source, self.tag): "", (posixpath.join(self.plan.source, self.tag), ""): self.tag}
+        if (folder := places_now.get((source.url, source.tag))) is None:
+            return False
+        paths = {posixpath.join(folder, file.path): file for file in source.files}
+        now = places.list_folders(self.root, {posixpath.dirname(path) for path in paths})
+        if any(at not in now or (now[at].size, now[at].version) != (f.size, f.version) for at, f in paths.items()):
+            return False
+        if not places.is_whole(self.destination, manifest, self.roles, self.limits, thorough=False):
+            return False
+        if _EARLIER_RESULT not in self.output.warnings:
+            self.output.warnings.append(_EARLIER_RESULT)
+            logging.getLogger("shardflow").warning(_EARLIER_RESULT)
+        return True
 
     def was_publishing(self) -> bool:
         """Whether this job was interrupted after it had begun to change what readers see."""
