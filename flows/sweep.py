@@ -17,12 +17,12 @@ from shardflow.flows.runtime.steps import (
     steps_of,
 )
 from shardflow.flows.runtime.sweep_targets import targets_of
+from shardflow.formats.candidate import Candidate
 from shardflow.options.errors import refusal
 from shardflow.options.jobs import Source
 from shardflow.options.unattended import CONVERSIONS, SweepOptions
 from shardflow.storage.base import is_inside, is_within
 from shardflow.storage.urls import open_store
-from shardflow.sweeping.candidates import Candidate
 from shardflow.sweeping.policy import Policy, Verdict, format_duration
 from shardflow.sweeping.report import Outcome, Outcomes
 from shardflow.sweeping.results import Wanted

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection
 
+from shardflow.formats.candidate import Candidate
 from shardflow.options.jobs import Source
 from shardflow.storage.base import Store
 from shardflow.sweeping import survey
-from shardflow.sweeping.candidates import Candidate
 from shardflow.sweeping.policy import Policy
 from shardflow.sweeping.results import Wanted
 from shardflow.tasks.base import shardflow_task

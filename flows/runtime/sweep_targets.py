@@ -5,11 +5,11 @@ import posixpath
 from typing import Any
 
 from shardflow.flows.runtime.steps import Parameters, check_parameters, steps_of
+from shardflow.formats.candidate import Candidate
 from shardflow.options.checks import address
 from shardflow.storage import addresses
 from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
-from shardflow.sweeping.candidates import Candidate
 from shardflow.sweeping.results import Wanted
 from shardflow.tasks.blocks import with_blocks_read
 

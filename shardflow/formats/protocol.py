@@ -126,6 +126,10 @@ class Format(Protocol):
         """Whether one file that the user has named is such a checkpoint. It may read the file's first bytes."""
         return False
 
+    def single_files(self, listing: Listing) -> list[str]:
+        """The names of those files in a folder that could each be a whole checkpoint. It reads nothing."""
+        return []
+
     @abstractmethod
     def discover(self, place: Place) -> Found:
         """Find the checkpoint's files from listings alone."""

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from shardflow.formats.candidate import Candidate
 from shardflow.options.unattended import Selecting
-from shardflow.sweeping.candidates import Candidate
 from shardflow.sweeping.report import Status
 from shardflow.text import some
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardflow.checkpoint.file_names import MANIFEST_NAME
+from shardflow.formats.candidate import Candidate
 from shardflow.formats.registry import file_roles
 from shardflow.formats.side_files import MODEL_FILES, RANDOM_STATE_PATTERN
 from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store, is_within
-from shardflow.sweeping.candidates import Candidate
 from shardflow.transfer.publishing.manifest import Manifest, changed_options, read_manifest
 
 #: `outdated` is this checkpoint's own result, which may be replaced: side files have come since, or it lost files.

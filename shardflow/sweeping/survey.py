@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from shardflow.checking.validation import validate
 from shardflow.conversion import stages
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, ShardflowError
+from shardflow.formats.candidate import Candidate
 from shardflow.options import defaults
 from shardflow.options.checks import size
 from shardflow.options.jobs import Check, Source
 from shardflow.storage.base import Store
-from shardflow.sweeping.candidates import Candidate, find_candidates
+from shardflow.sweeping.candidates import find_candidates
 from shardflow.sweeping.policy import Policy, Verdict
 from shardflow.sweeping.results import State, Wanted, state_of
 from shardflow.text import some

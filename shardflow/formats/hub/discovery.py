@@ -64,6 +64,13 @@ def file_sets(listing: Listing, format: str, any_name: bool) -> list[FileSet]:
     )
 
 
+def single_files(listing: Listing, format: str) -> list[str]:
+    """Those that are no shard. Data sets and much else end in .bin, so such a file needs a usual name."""
+    sets = (found for name in listing.files if (found := set_of(name)) and found.name == name)
+    own = (found for found in sets if found.format == format and not _NOT_WEIGHTS.fullmatch(found.stem))
+    return [found.name for found in own if found.suffix != "bin" or found.stem in _USUAL_STEMS]
+
+
 def format_of_file(store: Store, file: Entry) -> str | None:
     """By its name, or else by its first bytes."""
     if named := set_of(file.name):

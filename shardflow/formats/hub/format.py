@@ -22,6 +22,9 @@ class _HubFormat(WritableFormat):
     def detect_file(self, store: Store, file: Entry) -> bool:
         return discovery.format_of_file(store, file) == self.name
 
+    def single_files(self, listing: Listing) -> list[str]:
+        return discovery.single_files(listing, self.name)
+
     def discover(self, place: Place) -> Found:
         files = discovery.discover(place.store, place.listing, self.name, place.name)
         return Found(self, place.store, files.tag, files)
