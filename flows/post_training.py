@@ -73,7 +73,10 @@ def _pin_tag(steps: dict[str, Parameters], source: Source) -> None:
     """A job that is still running moves `latest`, and every step must get the checkpoint that was validated."""
     with contextlib.suppress(ShardflowError):  # Validation reports it.
         found = stages.discover(source)
-        if found.found.tag and found.root.url() == found.given.url() and not source.reading.tag:
+        if found.source != source:  # `--tag latest` has picked one.
+            for own in (own for step, own in steps.items() if step != "profile"):
+                own |= {"source": found.source.url, "tag": found.source.reading.tag}
+        elif found.found.tag and found.root.url() == found.given.url() and not source.reading.tag:
             for own in steps.values():
                 if "tag" in own:
                     own["tag"] = found.found.tag

@@ -7,6 +7,7 @@ from shardflow.checking.report import Difference, Tally, Verification
 from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.checkpoint.model import SourceFile
 from shardflow.checkpoint.pointers import TRACKER, pointed_folder, read_pointer
+from shardflow.conversion.latest import with_latest_resolved
 from shardflow.errors import CheckpointError
 from shardflow.formats.detection import format_of
 from shardflow.formats.registry import file_roles
@@ -23,7 +24,10 @@ from shardflow.transfer.reading.tree import list_tree
 
 def verify_manifests(check: Check) -> Verification:
     tally, store = Tally(), open_store(check.source.url, check.source.options)
-    if tag := check.source.reading.tag:
+    if (source := with_latest_resolved(check.source, store, from_root=True)).url != check.source.url:
+        # It is one file, and its manifest lies beside it.
+        store = open_store(source.url, source.options).parent() or store
+    if tag := source.reading.tag:
         if not is_inside(tag):
             raise CheckpointError(f"The tag {tag!r} is not the name of a folder in {store.url()}.")
         store = store.child(tag)

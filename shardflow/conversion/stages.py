@@ -2,11 +2,13 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.conversion.account.settling import settle
 from shardflow.conversion.consistency import check_consistency
 from shardflow.conversion.engines import add_engines, other_engines
+from shardflow.conversion.latest import LATEST, with_latest_resolved
 from shardflow.conversion.reading import read_checkpoint
 from shardflow.conversion.replicas import check_replicas
 from shardflow.conversion.writing import lay_out
@@ -43,6 +45,8 @@ class Validated:
 def discover(source: Source) -> Discovered:
     """Find the checkpoint and its files, from listings."""
     started, given = time.monotonic(), open_store(source.url, source.options)
+    if (resolved := with_latest_resolved(source, given)) is not source:
+        source, given = resolved, open_store(resolved.url, resolved.options)
     return Discovered(source, given, detection.discover(given, source.reading.tag), started)
 
 
@@ -57,6 +61,8 @@ def validate(discovered: Discovered) -> Validated:
 def partition(job: Job, validated: Validated) -> Partitioned:
     """Lay out the target files and cut the job into work units. Nothing is written."""
     discovered, checkpoint = validated.discovered, validated.checkpoint
+    if job.source.reading.tag == LATEST:
+        job = replace(job, source=discovered.source)
     assert job.target is not None
     output = lay_out(checkpoint, discovered.found, job.source, job.target)
     output.warnings[:0] = checkpoint.warnings

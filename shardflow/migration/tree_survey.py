@@ -3,8 +3,10 @@
 import logging
 import posixpath
 import time
+from dataclasses import replace
 
 from shardflow.checkpoint.pointers import TRACKER
+from shardflow.conversion.latest import with_latest_resolved
 from shardflow.errors import DestinationError
 from shardflow.migration.folders import Folder, find_folders
 from shardflow.migration.pointers import Pointer
@@ -25,8 +27,10 @@ class Surveyed:
     """The whole tree on both sides. Making it reports what will be left out, and writes nothing."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.started = job, time.monotonic()
-        given = open_store(job.source.url, job.source.options)
+        self.started, given = time.monotonic(), open_store(job.source.url, job.source.options)
+        if (source := with_latest_resolved(job.source, given, from_root=True)) is not job.source:
+            job, given = replace(job, source=source), open_store(source.url, source.options)
+        self.job = job
         self.destination = open_store(job.destination, job.destination_options)
         self.root, folders, odd = find_folders(given, job.source.reading.tag)
         paths = [posixpath.join(folder.path, path) for folder in folders for path in folder.files]

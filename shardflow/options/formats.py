@@ -53,7 +53,7 @@ class ReadingShapes:
 
     tag: str | None = option(
         default=None,
-        help="The tag to read, in place of the one in `latest`.",
+        help="The tag to read. `latest` picks the newest whole checkpoint.",
         check=optional(checks.folder_name),
         panel=READING,
     )
