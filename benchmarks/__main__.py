@@ -12,6 +12,7 @@ from benchmarks import (
     differences,
     flow_overhead,
     local,
+    megatron,
     quantization,
     rank_files,
     regression,
@@ -23,7 +24,7 @@ from tests.support.environment import isolate
 
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
 _COMPUTED = quantization.quantization, differences.differences
-_RANK_FILES = rank_files.verl_export, rank_files.shards_export
+_RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _RELEASE = (

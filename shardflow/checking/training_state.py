@@ -126,7 +126,11 @@ def _compare_settings(sides: tuple[Opened, Opened], tally: Tally) -> None:
             left, right = first[name][key], second[name][key]
             # An export keeps its settings as JSON, which has only a description of an object or of infinity.
             as_text = any(isinstance(value, str | dict) for value in (left, right))
-            if not _are_equal(left, right) and not (as_text and as_json(left) == as_json(right)):
+            # Only Megatron's groups have a wd_mult.
+            factors = {first[name].get("wd_mult"), second[name].get("wd_mult")}
+            if key == "weight_decay" and factors == {0, None} and not _are_equal(left, right):
+                tally.skip([key], "it differs for vectors and biases, which Megatron never decays", tensor=False)
+            elif not _are_equal(left, right) and not (as_text and as_json(left) == as_json(right)):
                 differing[key, f"{_shown(left)} against {_shown(right)}"].append(name)
             elif isinstance(left, Record) != isinstance(right, Record) and as_text:
                 tally.skip([key], "an export keeps only a description of such optimizer settings", tensor=False)

@@ -92,6 +92,18 @@ def select(tensor: Tensor, index: int) -> Tensor:
     return _from_tiles(one, one.shape[1:], tiles)
 
 
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Along a new first axis. It keeps the tensors' own tiles, so a box of it names only those that it needs."""
+    lifted = []
+    for tensor in tensors:
+        tiles = []
+        for tile in _tiles(tensor):
+            pieces = view(replace(tensor, shape=tile.shape, pieces=tile.pieces), (1, *tile.shape)).pieces
+            tiles.append(Tile((0, *tile.corner), (1, *tile.sizes), pieces, (1, *tile.shape), (0, *tile.origin)))
+        lifted.append(_from_tiles(tensor, (1, *tensor.shape), tiles))
+    return concatenate(lifted)
+
+
 def transpose(tensor: Tensor) -> Tensor:
     """With the last two axes swapped."""
     _check_axis(tensor, 1)

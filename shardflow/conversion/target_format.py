@@ -24,7 +24,10 @@ def target_format(source: Checkpoint, target: Export | Reshape) -> WritableForma
     if isinstance(target, Export):
         format, given = _named("export", target.format), [name for name in _EXPORT_OPTIONS if getattr(target, name)]
     else:
-        format, given = _for_reshape(source, target), [name for name in ("dp", "replicas") if getattr(target, name)]
+        format, given = (
+            _for_reshape(source, target),
+            [name for name in ("dp", "replicas", "layer_spec") if getattr(target, name)],
+        )
         given += _parallel_options(target)
     if unused := [flag_for(name) for name in given if name not in format.options]:
         raise UsageError(f"The {format.name} format has no use for {some(unused)}. Leave it out, or change --format.")

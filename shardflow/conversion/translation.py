@@ -5,8 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from shardflow.checkpoint.layout import LayoutBuilder
-from shardflow.checkpoint.model import Checkpoint, Tensor
+from shardflow.checkpoint.model import Checkpoint, ParameterGroup, Role, Tensor
 from shardflow.checkpoint.output import Output
 from shardflow.checkpoint.topology import Topology
 from shardflow.conversion.model_config import CONFIG
@@ -15,12 +17,15 @@ from shardflow.families.signs import sign_in
 from shardflow.formats import registry
 from shardflow.formats.options import WriteOptions
 from shardflow.formats.protocol import WritableFormat
+from shardflow.formats.state_dict.groups import regroup
+from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.options.errors import flag_for
 from shardflow.options.formats import Export, Reshape
-from shardflow.settings.files import Document, read_document
+from shardflow.settings.files import Document, read_document, read_settings
 from shardflow.storage.base import Store
 from shardflow.text import some
 from shardflow.transfer.reading.filling import read_elements
+from shardflow.transforms.operations import CAST, derive
 from shardflow.transforms.selection import all_names
 
 if TYPE_CHECKING:
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
 
 #: The `format` of a translated checkpoint. No writer takes it for its own, since it has no `native` part.
 TRANSLATED = "translated"
+_ADAM_SETTINGS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "bias_correction")
 
 
 def given_config(options: Export | Reshape, storage_options: Mapping[str, Any]) -> Document | None:
@@ -80,6 +86,8 @@ def needs_translation(checkpoint: Checkpoint, format: WritableFormat, target: Re
         # A training job holds these names already. Only with a config can they be told from the hub's.
         has_config = checkpoint.side_file(CONFIG) or "hf_config" in checkpoint.architecture
         return bool(has_config) and not any(".lora_" in name for name in checkpoint.state_dict())
+    if given and format.naming and checkpoint.format != format.name:
+        return True  # It has the names already, and the writer needs the settings that go with them.
     if given and not needed:
         checkpoint.warnings.append(f"{checkpoint.url} keeps its names, so nothing is translated by {some(given)}.")
     return needed
@@ -94,8 +102,9 @@ def lay_out_translated(checkpoint: Checkpoint, format: WritableFormat, options: 
     naming, settings = format.naming or "transformers", dataclasses.asdict(options.settings)
     given = given_config(options.target, options.storage_options)
     given = given or (Document(CONFIG, options.config) if options.config else None)
+    source = _weights_alone(checkpoint) if settings.get("weights_only") else checkpoint
     result = translated(
-        checkpoint, checkpoint, options.root, naming, options.target, given, options.storage_options, settings
+        source, checkpoint, options.root, naming, options.target, given, options.storage_options, settings
     )
     model = result.checkpoint
     if checkpoint.format == format.name and not format.naming and _shapes(model) == _shapes(checkpoint):
@@ -103,15 +112,46 @@ def lay_out_translated(checkpoint: Checkpoint, format: WritableFormat, options: 
     else:
         model.format, model.topology = TRANSLATED, Topology(dp=checkpoint.topology.dp)
         model.architecture, model.optimizer_is_optional = result.args, checkpoint.optimizer_is_optional
+        model.groups = [group for group in model.groups if group.names or checkpoint.has_order]
+        regroup_late(model, checkpoint.format, options)
+    lifted = {}
     if not format.naming:
         model.side_files = [file for file in model.side_files if file.path not in (CONFIG, f"{model.tag}/{CONFIG}")]
+        if checkpoint.format == "megatron":  # It has no files beside its iteration's folder, where others keep theirs.
+            lifted = {file.path.removeprefix(f"{model.tag}/"): file for file in model.side_files}
+            model.side_files = []
     output = format.lay_out(model, dataclasses.replace(options, config=result.config))
     output.notes[:0], output.warnings[:0] = result.notes, result.warnings
     if not format.naming:
         builder = LayoutBuilder(output.layout.sources, ())
         builder.layout, output.superseded = output.layout, None
         builder.add_file(CONFIG, json.dumps(result.config, indent=2).encode() + b"\n")
+        for path, file in lifted.items():
+            builder.copy_file(path, file)
     return output
+
+
+def _weights_alone(checkpoint: Checkpoint) -> Checkpoint:
+    """Without their optimizer, parameters can be fused however they were trained."""
+    result = dataclasses.replace(checkpoint, tensors={}, groups=[], scalars={}, optimizer_problem=None)
+    precision = checkpoint.training.precision
+    for tensor in checkpoint.state_dict().values():
+        if tensor.role is Role.MASTER and precision not in (None, tensor.dtype):
+            tensor = derive(CAST, [tensor], str(precision), tensor.shape)
+        result.add(tensor if tensor.role is Role.BUFFER else replace(tensor, role=Role.WEIGHT))
+    checkpoint.account.drop({state.name for state in checkpoint.with_role(Role.STATE)}, "weights_only is set")
+    return result
+
+
+def regroup_late(model: Checkpoint, source_format: str, options: WriteOptions[Reshape]) -> None:
+    """Apply --param-groups to a Megatron source. Its reader cannot, since the file has the names that are written."""
+    if source_format == "megatron" and options.reading.param_groups and model.groups:
+        document = read_settings(options.reading.param_groups, "--param-groups", options.storage_options)
+        model.groups = [
+            ParameterGroup(group.names, {k: v for k, v in (group.settings or {}).items() if k in _ADAM_SETTINGS})
+            for group in model.groups
+        ]
+        regroup(model, GivenGroups.parse(document))
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:

@@ -14,7 +14,7 @@ from shardflow.conversion.omitted_head import note_omitted_head
 from shardflow.conversion.reading import warn_of_unused
 from shardflow.conversion.retyping import for_reshape, replace_config
 from shardflow.conversion.target_format import settings_of, target_format
-from shardflow.conversion.translation import lay_out_translated, needs_translation
+from shardflow.conversion.translation import lay_out_translated, needs_translation, regroup_late
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.library_files import is_diffusers, library_files, with_chat_templates
 from shardflow.formats.options import WriteOptions
@@ -45,6 +45,7 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         if is_translated:
             output = lay_out_translated(checkpoint, format, replace(options, config=retyped.config))
         else:
+            regroup_late(checkpoint, checkpoint.format, options)
             output = format.lay_out(checkpoint, options)
         output = with_adapters(output, adapters)
         output.notes[:0], output.warnings[:0] = retyped.notes, retyped.warnings

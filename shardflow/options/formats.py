@@ -205,7 +205,7 @@ class Resuming:
         default=None,
         help="The format to write.",
         check=optional(checks.lowercase),
-        metavar="deepspeed|universal|dcp|verl",
+        metavar="deepspeed|universal|dcp|megatron|verl",
     )
     ds_config: OptionalAddress = option(
         default=None,
@@ -238,4 +238,11 @@ class Reshape(Resuming):
     hf: OptionalAddress = _hf("Name the tensors as this family's model in transformers holds them.")
     model_config: OptionalAddress = _model_config()
     drop_expert_bias: bool = _drop_expert_bias()
+    #: None is `te`, for Transformer Engine.
+    layer_spec: str | None = option(
+        default=None,
+        help="Whose keys a model gets that is new to Megatron.",
+        check=optional(checks.one_of(("te", "local"))),
+        metavar="te|local",
+    )
     format_settings: Keywords = _format_settings()

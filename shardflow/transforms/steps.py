@@ -6,7 +6,7 @@ from typing import Protocol
 
 from shardflow.checkpoint.model import Tensor
 from shardflow.checkpoint.pieces import swapped
-from shardflow.checkpoint.tiling import Shape, concatenate, narrow, pad, select, transpose, view
+from shardflow.checkpoint.tiling import Shape, concatenate, narrow, pad, select, stack, transpose, view
 
 
 class Step(Protocol):
@@ -39,7 +39,7 @@ class Unstack:
         return select(stored, index)
 
     def join(self, inner: Sequence[Tensor]) -> Tensor:
-        return concatenate([view(tensor, (1, *tensor.shape)) for tensor in inner])
+        return stack(inner)
 
 
 @dataclass(frozen=True)

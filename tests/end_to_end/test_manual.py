@@ -45,6 +45,8 @@ def source_for(command, folder):
     verb, source = command.split()[1:3]
     if verb == "profile":
         return GLOO
+    if source in ("megatron/", "checkpoint-3/"):
+        return DATA.parent / "megatron" / "qwen3_moe_ep2_dp2" / "checkpoint" if source == "megatron/" else LLAMA
     if "--hf" in command or "rotary" in command:
         model = lookalikes.megatron_llama() if "--hf llama" in command else lookalikes.neox()
         return model.save(folder)

@@ -3,8 +3,9 @@
 
     run_trainer.py JOBS
 
-JOBS is a JSON list of objects with `resume`, `out`, `dp`, `stage` and, if wanted, `lora_base` (a safetensors file)
-and `universal`. Each job writes OUT/expected.safetensors, the live state before its first step, and OUT/case.json.
+JOBS is a JSON list of objects with `resume`, `out`, `dp`, `stage` and, if wanted, `lora_base` (a safetensors file),
+`universal` and `save_at` (a step).
+Each job writes OUT/expected.safetensors, the live state before its first step, and OUT/case.json.
 """
 
 import argparse
@@ -84,7 +85,8 @@ def run_rank(rank, job, rendezvous):
         weight_decay=0.1,
         warmup_steps=1,
         logging_steps=1,
-        save_strategy="no",
+        save_strategy="steps" if "save_at" in job else "no",
+        save_steps=job.get("save_at", STEPS),
         disable_tqdm=True,
         report_to=[],
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,11 @@ def start_megatron(folder):
         subprocess.Popen([sys.executable, SCRIPT, "--serve"], stdin=pipe, stdout=pipe, stderr=errors, text=True) as job,
     ):
         yield Oracle(job, log)
+
+
+def printed_flags(result):
+    (note,) = (note for note in result.notes if note.startswith("Start Megatron"))
+    return shlex.split(note.partition("and: ")[2])
 
 
 def recorded(case):

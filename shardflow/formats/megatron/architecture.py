@@ -19,6 +19,7 @@ _RENAMED = {
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
     "num_moe_experts": "num_experts",
     "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
     "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
 }
@@ -39,6 +40,8 @@ def read_architecture(root: Store, args: Any, side_files: Sequence[Entry]) -> di
             found.setdefault(new, found.pop(old))
     if found.get("group_query_attention") is False and "num_attention_heads" in found:
         found["num_query_groups"] = found["num_attention_heads"]  # The saved value is an unused default.
+    if type(every := found.get("window_attn_skip_freq")) is int and every > 0 and found.get("num_layers"):
+        found["window_attn_skip_freq"] = [int(number % every > 0) for number in range(1, found["num_layers"] + 1)]
     return found
 
 
@@ -51,8 +54,15 @@ def _from_config(root: Store, file: Entry) -> dict[str, Any]:
     model = document.get(section) if isinstance(document, dict) else None
     if not isinstance(model, dict):
         raise CheckpointError(f"{root.url(file.path)} has no `{section}` section. It is damaged, or was edited.")
+    if isinstance(inner := model.pop("transformer", None), dict):  # Megatron-LM's own GPTModelConfig.
+        model = inner | model
     # A function or a type is saved as a mapping with its import path.
     found = {k: v.get("_target_", v) if isinstance(v, dict) and k != "rope_scaling" else v for k, v in model.items()}
+    found["settings_file"] = posixpath.basename(file.path)
+    if found.get("seq_length") and not found.get("max_position_embeddings"):
+        found["max_position_embeddings"] = found["seq_length"]
+    if "scale_factor" in found and "old_context_len" in found:  # NeMo's config for Llama 3.1.
+        found |= {"rope_scaling": True, "rope_scaling_factor": found["scale_factor"]}
     if "gated_linear_unit" in found:
         found["swiglu"] = bool(found["gated_linear_unit"]) and "silu" in str(found.get("activation_func")).lower()
     if "share_embeddings_and_output_weights" in found:

@@ -7,7 +7,7 @@ from shardflow.checkpoint.leaves import nested
 from shardflow.checkpoint.model import Checkpoint, ParameterGroup, Role
 from shardflow.checkpoint.values import Global, Record, as_number, same
 from shardflow.errors import CheckpointError
-from shardflow.formats.megatron.groups import find_all, has_no_decay
+from shardflow.formats.megatron.groups import INITIAL_LR, find_all, has_no_decay
 from shardflow.formats.megatron.keys import parse_key
 from shardflow.formats.megatron.next_job import NextJob
 from shardflow.formats.megatron.saved import Saved
@@ -82,9 +82,16 @@ def optimizer_step(source: Checkpoint) -> int:
     return int(steps.pop() or 0)
 
 
+def _is_current(source: Checkpoint) -> bool:
+    """Whether Megatron's counters among the source's values are of its step. A job elsewhere leaves them behind."""
+    leaf, step = source.training.values.get("iteration"), source.training.step
+    return leaf is None or as_number(leaf.value) == (optimizer_step(source) if step is None else step)
+
+
 def _consumed_samples(source: Checkpoint, settings: Settings, step: int, common: Common) -> int:
-    recorded = (source.training.values.get(key) for key in ("consumed_train_samples", "global_samples"))
-    if counts := [count for leaf in recorded if leaf and (count := as_number(leaf.value)) is not None]:
+    values = nested(source.training.values)
+    recorded = values.get("consumed_train_samples") if _is_current(source) else None, values.get("global_samples")
+    if counts := [count for value in recorded if (count := as_number(value)) is not None]:
         return int(counts[0])
     batch = settings.global_batch_size or source.training.global_batch
     if not batch and step:
@@ -99,10 +106,10 @@ def _add_optimizer(
     source: Checkpoint, saved: Saved, job: NextJob, settings: Settings, samples: int, common: Common
 ) -> None:
     step, groups = optimizer_step(source), source.groups
-    if not all("wd_mult" in (group.settings or {}) for group in groups):
+    scheduler = saved.common.get(_SCHEDULER) or (_is_current(source) and nested(source.training.values).get(_SCHEDULER))
+    if not (saved.common or scheduler) or not all("wd_mult" in (group.settings or {}) for group in groups):
         groups = _rebuilt_groups(source, settings, common)
     first = groups[0].settings or {}
-    scheduler = saved.common.get(_SCHEDULER) or nested(source.training.values).get(_SCHEDULER)
     if not scheduler:
         scheduler = {"max_lr": first.get("max_lr"), "min_lr": first.get("min_lr"), "num_steps": samples}
         scheduler |= {"lr_warmup_steps": 0, "lr_decay_steps": max(samples, 1), "lr_decay_style": "constant"}
@@ -111,7 +118,8 @@ def _add_optimizer(
     chain, scaler = [], next(find_all(saved.optimizer, "grad_scaler"), None)
     for experts in (False, True)[: 1 + job.has_expert_optimizer]:
         held = [
-            {**(group.settings or {}), "is_expert_parallel": experts, "step": step}
+            {key: value for key, value in (group.settings or {}).items() if key != INITIAL_LR}
+            | {"is_expert_parallel": experts, "step": step}
             for group in groups
             if not job.has_expert_optimizer or _may_hold(group, experts, source)
         ]
@@ -140,9 +148,12 @@ def _rebuilt_groups(source: Checkpoint, settings: Settings, common: Common) -> l
                 "Pass --format-settings weights_only=true to write the weights alone."
             )
         shared[key] = given[0][key]
+    if any(one.get("amsgrad") or one.get("maximize") for one in given):
+        common.warnings.append("Megatron's Adam has neither amsgrad nor maximize, and the source's used one.")
     decay = max(as_number(one.get("weight_decay")) or 0.0 for one in given)
-    highest = settings.lr or as_number(given[0].get("initial_lr", shared["lr"]))
-    shared |= {"max_lr": highest, "min_lr": settings.min_lr or 0.0, "lr_mult": 1.0, "bias_correction": True}
+    highest = settings.lr or as_number(given[0].get(INITIAL_LR, shared["lr"]))
+    lowest = given[0].get("min_lr") if settings.min_lr is None else settings.min_lr
+    shared |= {"max_lr": highest, "min_lr": lowest or 0.0, "lr_mult": 1.0, "bias_correction": True}
     shared |= {"is_decoupled_lr": False, "default_config": True, "betas": tuple(shared["betas"])}
     groups = [ParameterGroup([], shared | {"wd_mult": factor, "weight_decay": decay * factor}) for factor in (1.0, 0.0)]
     changed = []

@@ -21,7 +21,10 @@ class Megatron(WritableFormat):
     file_names = FileNames("(?!)", pointers=(TRACKER,))
     shape = Shape.TAGGED
     outranks = ("dcp", "safetensors", "torch")
-    options = frozenset({"working_weights", "vocab_size", "pp", "tp", "dp", "ep", "stage_starts"})
+    options = frozenset(
+        {"working_weights", "vocab_size", "param_groups", "pp", "tp", "dp", "ep", "stage_starts", "layer_spec"}
+    )
+    naming = "megatron"
     verb: Literal["export", "reshape"] = "reshape"
     settings = Settings
 
@@ -43,4 +46,4 @@ class Megatron(WritableFormat):
     def lay_out(self, checkpoint: Checkpoint, options: WriteOptions[Reshape]) -> Output:
         from shardflow.formats.megatron.writer import lay_out_megatron
 
-        return lay_out_megatron(checkpoint, options.target, options.settings)
+        return lay_out_megatron(checkpoint, options.target, options.settings, options.config)

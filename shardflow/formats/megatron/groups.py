@@ -10,6 +10,8 @@ from shardflow.formats.megatron.proof import OptimizerError
 
 #: These depend on the rank or on the parallel sizes, or are kept for each parameter.
 _NOT_SETTINGS = ("params", "step", "is_expert_parallel")
+#: What torch's schedulers call `max_lr`. A job that has one fails to load DCP without it.
+INITIAL_LR = "initial_lr"
 
 
 def has_no_decay(key: str, axes: int, architecture: Mapping[str, Any]) -> bool:
@@ -38,8 +40,11 @@ def add_groups(checkpoint: Checkpoint, optimizer: Any) -> None:
     if len(steps) > 1:
         raise OptimizerError(f"its groups are at different steps ({sorted(steps)}), so the files are of several saves")
     groups: list[ParameterGroup] = []
-    for group in saved:
+    # Jobs in other frameworks load groups by position, and nearly all list the decayed one first.
+    for group in sorted(saved, key=lambda group: group.get("wd_mult") == 0):
         settings = {key: group[key] for key in sorted(group) if key not in _NOT_SETTINGS}
+        if settings.get("max_lr") is not None:
+            settings[INITIAL_LR] = settings["max_lr"]
         if not any(same(settings, known.settings) for known in groups):
             groups.append(ParameterGroup([], settings))
     architecture = checkpoint.architecture

@@ -9,6 +9,7 @@ from typing import Any
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.errors import UsageError
 from shardflow.formats.megatron.architecture import expert_tp, size_of
+from shardflow.formats.megatron.flags import as_flags
 from shardflow.formats.megatron.keys import Shape, count_experts, count_layers, is_gated, parse_key
 from shardflow.formats.megatron.settings import Settings
 from shardflow.options.formats import Reshape
@@ -24,14 +25,6 @@ _EVEN_PIPELINE = {
     "num_layers_per_virtual_pipeline_stage": None,
     "num_virtual_stages_per_pipeline_rank": None,
 }
-#: The model's settings that a job can get wrong and still load, and that --use-checkpoint-args does not restore.
-_NOT_RESTORED = (
-    *("layernorm_epsilon", "qk_layernorm", "layernorm_zero_centered_gamma", "use_rope_scaling"),
-    *("moe_shared_expert_gate", "moe_router_num_groups", "moe_router_group_topk", "multi_latent_attention"),
-)
-_MLA = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type")
-_MLA_YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
-_FLAG_NAMES = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 
 
 @dataclass(frozen=True)
@@ -55,19 +48,11 @@ class NextJob:
         sizes = {"tensor_model_parallel_size": self.tp, "pipeline_model_parallel_size": self.pp}
         return sizes | {"expert_model_parallel_size": self.ep, "expert_tensor_parallel_size": self.etp}
 
-    def flags(self, architecture: Mapping[str, Any]) -> list[str]:
-        names = [*_NOT_RESTORED]
-        if architecture.get("multi_latent_attention"):
-            names += [*_MLA, *_MLA_YARN * (architecture.get("rope_type") == "yarn")]
+    @property
+    def flags(self) -> list[str]:
         sizes = {name: size for name, size in self.sizes.items() if self.has_experts or "expert" not in name}
         pipeline = {name: value for name, value in self.pipeline.items() if not name.startswith("virtual")}
-        values = sizes | pipeline | {name: architecture.get(name) for name in names}
-        values["sequence_parallel"] = self.has_experts and self.tp > 1
-        flags = []
-        for name, value in values.items():
-            if value is not None and value is not False:
-                flags += [f"--{_FLAG_NAMES.get(name, name).replace('_', '-')}", *[str(value)] * (value is not True)]
-        return flags
+        return as_flags(sizes | pipeline | {"sequence_parallel": self.has_experts and self.tp > 1})
 
 
 def next_job(source: Checkpoint, shapes: Mapping[str, Shape], target: Reshape, settings: Settings) -> NextJob:
@@ -88,6 +73,9 @@ def next_job(source: Checkpoint, shapes: Mapping[str, Shape], target: Reshape, s
     if target.dp and target.dp % least:
         raise UsageError(f"With TP {tp}, EP {ep} and an expert TP of {etp}, --dp must be a multiple of {least}.")
     _check_tensor_parallel(source.architecture, shapes, tp, etp)
+    for name, old, new in (("mlp", expert_tp(was), etp), ("shared_expert", size_of(was, "tensor"), tp)):
+        if was.get(setting := f"moe_{name}_glu_interleave_size") and new != old:
+            raise UsageError(f"With {setting}, the order of the experts' rows depends on their TP. Keep it at {old}.")
     pipeline = _pipeline(was, shapes, pp, target.stage_starts)
     return NextJob(tp, pp, target.dp or math.lcm(source.topology.dp, least), ep, etp, bool(experts), pipeline)
 

@@ -62,6 +62,7 @@ def _add_run(checkpoint: Checkpoint[Saved], saved: Saved) -> None:
     training.step = step if type(step) is int and checkpoint.tag != "release" else None
     training.global_batch = architecture.get("global_batch_size")
     training.sharding_stage = 1
+    training.precision = checkpoint.precision  # That of the weights, since no master is added yet.
     values: dict[str, Any] = {key: common[key] for key in ("iteration", "opt_param_scheduler") if key in common}
     if "consumed_train_samples" in architecture:
         values["consumed_train_samples"] = architecture["consumed_train_samples"]

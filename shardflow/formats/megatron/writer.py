@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import posixpath
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,6 +21,7 @@ from shardflow.formats.megatron.buckets import MASTER
 from shardflow.formats.megatron.common_state import common_state, optimizer_step
 from shardflow.formats.megatron.discovery import BACKEND, COMMON
 from shardflow.formats.megatron.extra_state import extra_state_keys
+from shardflow.formats.megatron.flags import flags_not_restored, model_flags
 from shardflow.formats.megatron.keys import EXTRA_STATE, Box, Shape, count_layers, parse_key, rank_boxes
 from shardflow.formats.megatron.next_job import NextJob, next_job
 from shardflow.formats.megatron.saved import Saved
@@ -35,6 +36,9 @@ WHOLE_BYTES = 4 * MIB
 _FILE_BYTES = 128 * MIB
 _USUAL_FILE_COUNT = 1024
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_CONFIG = "config.json"
+#: The Trainer's own. With them it resumes at this step, if the iteration is converted back.
+_TRAINER_FILES = re.compile(r"trainer_state\.json|scheduler\.pt")
 _BACKEND = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -43,16 +47,24 @@ _BACKEND = {
 }
 
 
-def lay_out_megatron(source: Checkpoint, target: Reshape, settings: Settings) -> Output:
+def lay_out_megatron(
+    source: Checkpoint, target: Reshape, settings: Settings, config: Mapping[str, Any] | None
+) -> Output:
+    """`config` is the config.json of a model that was translated into Megatron's keys."""
     source.require_masters()
-    if not settings.weights_only:
-        source.require_optimizer()
+    if source.optimizer_problem and not settings.weights_only:
+        remedy = "\nPass --format-settings weights_only=true to write the weights alone."
+        raise CheckpointError(source.optimizer_problem + remedy * (source.format != "megatron"))
     with_optimizer = bool(source.groups) and not settings.weights_only
     step = source.training.step
     step = optimizer_step(source) if step is None and with_optimizer else step
     folder, builder = "release" if step is None else f"iter_{step:07}", LayoutBuilder(source.sources, ())
     output = Output(builder.layout, "", folder)
     weights = _weights(source)
+    if target.layer_spec and not config:
+        output.warnings.append(f"--layer-spec has no effect, since {source.url} has Megatron's keys, and keeps them.")
+    if with_optimizer and config and (frozen := [t.name for t in source.with_role(Role.FROZEN)]):
+        output.warnings.append(f"These have no optimizer state, so the next job must freeze them: {some(frozen, 3)}.")
     if settings.weights_only:
         kept = {tensor.kind for tensor in weights.values()}
         unused = (tensor for tensor in source.with_role(Role.MASTER, Role.STATE) if tensor.kind not in kept)
@@ -67,10 +79,12 @@ def lay_out_megatron(source: Checkpoint, target: Reshape, settings: Settings) ->
     add_archive(builder, f"{folder}/{COMMON}", pickle_archive(builder, common.values, source.pickle_protocol))
     builder.add_file(f"{folder}/{METADATA}", pickle_metadata(metadata))
     builder.add_file(f"{folder}/{BACKEND}", json.dumps(_BACKEND).encode())
-    _add_side_files(builder, source, folder)
+    _add_side_files(builder, source, folder, config)
     builder.add_file(TRACKER, (folder if step is None else str(step)).encode(), entry_point=True)
-    flags = ["--ckpt-format", "torch_dist", *job.flags(source.architecture), *common.flags]
-    output.notes.append(f"Start Megatron with --load at this folder, the model's own flags, and: {shlex.join(flags)}")
+    model = (model_flags if config else flags_not_restored)(source.architecture)
+    flags = shlex.join(["--ckpt-format", "torch_dist", *job.flags, *model, *common.flags])
+    own = "" if config else " the model's own flags,"
+    output.notes.append(f"Start Megatron with --load at this folder,{own} and: {flags}")
     output.warnings += common.warnings
     experts = f" with EP {job.ep}" * job.has_experts
     output.summary = f"a Megatron checkpoint for PP {job.pp} × TP {job.tp} × DP {job.dp}{experts}"
@@ -78,8 +92,10 @@ def lay_out_megatron(source: Checkpoint, target: Reshape, settings: Settings) ->
 
 
 def _weights(source: Checkpoint) -> dict[str, Tensor]:
-    """Return the working weights. Where the source has only a master, that stands in, and Megatron casts it."""
-    weights = {key: source.find(Role.WEIGHT, key) or tensor for key, tensor in source.state_dict().items()}
+    """Return the working weights. Another framework's are made from their masters, which they must be casts of."""
+    weights = source.state_dict()
+    if isinstance(source.native, Saved):
+        weights = {key: source.find(Role.WEIGHT, key) or tensor for key, tensor in weights.items()}
     if not count_layers({key: tensor.shape for key, tensor in weights.items()}):
         raise UsageError(f"{source.url} does not have Megatron's keys: it has {some(weights, 3)}.")
     return weights
@@ -89,6 +105,8 @@ def _states(source: Checkpoint) -> dict[str, dict[str, Tensor]]:
     states = {MASTER: {tensor.name: tensor for tensor in source.with_role(Role.MASTER)}}
     for tensor in source.with_role(Role.STATE):
         states.setdefault(tensor.state, {})[tensor.name] = tensor
+    if wide := [name for name, master in states[MASTER].items() if master.dtype == "float64"]:
+        raise CheckpointError(f"Megatron's masters are float32, which cannot hold {some(wide, 3)} exactly.")
     if set(states) != {MASTER, *_MOMENTS} or any(states[kind].keys() != states[MASTER].keys() for kind in _MOMENTS):
         raise CheckpointError(
             f"Only Adam's state can be written for Megatron, and {source.url} has {some(states)}, or lacks some.\n"
@@ -162,10 +180,12 @@ def _add_data(
     total = sum(tensor.nbytes for tensors in kinds.values() for tensor in tensors.values())
     files, metadata = DataFiles(builder, max(_FILE_BYTES, total // _USUAL_FILE_COUNT), folder), Metadata()
     shapes = {key: tensor.shape for key, tensor in kinds[""].items()}
+    precision = source.training.precision
     for kind, tensors in kinds.items():
         boxes = Boxes(tensors)
         for name, tensor in tensors.items():
-            key, dtype = (f"optimizer.state.{kind}.{name}", "float32") if kind else (name, tensor.dtype)
+            working = (tensor.role is Role.MASTER and precision) or tensor.dtype
+            key, dtype = (f"optimizer.state.{kind}.{name}", "float32") if kind else (name, working)
             chunks = [files.add_chunk(box.corner, boxes[box], dtype) for box in _boxes(name, tensor, shapes, job)]
             metadata.items[key] = Item((key,), dtype, tensor.shape, chunks)
             if kind == MASTER and isinstance(source.native, Saved) and source.native.is_plain:
@@ -178,10 +198,16 @@ def _add_data(
     return metadata
 
 
-def _add_side_files(builder: LayoutBuilder, source: Checkpoint, folder: str) -> None:
-    own = source.format == "megatron"
-    wanted = (file for file in source.side_files if own or MODEL_FILES.fullmatch(posixpath.basename(file.path)))
-    for path, file in {file.path.removeprefix(f"{source.tag}/"): file for file in wanted}.items():
+def _add_side_files(builder: LayoutBuilder, source: Checkpoint, folder: str, config: Mapping[str, Any] | None) -> None:
+    if source.format == "megatron":
+        files = {file.path.removeprefix(f"{source.tag}/"): file for file in source.side_files}
+    else:
+        near = source.files_near().items()
+        files = {name: file for name, file in near if MODEL_FILES.fullmatch(name) or _TRAINER_FILES.fullmatch(name)}
+    if config:
+        files.pop(_CONFIG, None)
+        builder.add_file(f"{folder}/{_CONFIG}", json.dumps(config, indent=2).encode() + b"\n")
+    for path, file in files.items():
         builder.copy_file(f"{folder}/{path}", file)
         if path == "train_state.pt":  # Bridge finds the newest iteration through this copy.
             builder.copy_file("latest_train_state.pt", file)

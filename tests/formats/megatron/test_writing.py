@@ -1,6 +1,5 @@
 """Reshapes, and real Megatron resuming from them."""
 
-import shlex
 from dataclasses import replace
 
 import pytest
@@ -11,26 +10,15 @@ from shardflow.checkpoint.training import TrainingState
 from shardflow.errors import UsageError
 from shardflow.formats.megatron import writer
 from tests.support.cases import assert_same_bits
-from tests.support.megatron import CASES, assert_reads_as, recorded, start_megatron
+from tests.support.megatron import CASES, assert_reads_as, printed_flags, recorded
 from tests.support.oracle import slow
 
 MOE = "qwen3_moe_ep2_dp2"
 
 
-@pytest.fixture(scope="module")
-def megatron(tmp_path_factory):
-    with start_megatron(tmp_path_factory.mktemp("megatron")) as oracle:
-        yield oracle
-
-
-@pytest.fixture(autouse=True)
-def chunks_as_for_a_large_model(monkeypatch):
-    monkeypatch.setattr(writer, "WHOLE_BYTES", 64)
-
-
 def assert_resumes(megatron, case, folder, sizes, *options):
     result = shardflow.reshape(case / "checkpoint", folder / "reshaped", **sizes)
-    printed = shlex.split(result.notes[-1].partition("and: ")[2])
+    printed = printed_flags(result)
     arguments = [part for axis, size in sizes.items() if axis != "stage_starts" for part in (f"--{axis}", size)]
     arguments += ["--like", case, "--resume", folder / "reshaped", "--no-hf", "--vpp", 1, "--format", "torch_dist"]
     tensors, facts = megatron.run(folder / "resumed", *arguments, *options, "--", *printed)
@@ -108,18 +96,18 @@ def test_sizes_that_do_not_fit_are_refused(sizes, message, tmp_path):
 
 @pytest.mark.slow
 def test_megatron_resumes_from_another_framework_s_groups(megatron, monkeypatch, tmp_path):
-    def as_from_torch(source, target, settings, lay_out=writer.lay_out_megatron):
+    def as_from_torch(source, target, settings, config, lay_out=writer.lay_out_megatron):
         adamw = {"lr": 0.003, "initial_lr": 0.004, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.1}
         groups = [ParameterGroup([name for group in source.groups for name in group.names], adamw)]
         known = ("num_layers", "hidden_size", "num_attention_heads", "vocab_size", "make_vocab_size_divisible_by")
         foreign = replace(source, format="dcp", native=None, groups=groups, training=TrainingState(global_batch=12))
         return lay_out(
-            replace(foreign, architecture={key: source.architecture[key] for key in known}), target, settings
+            replace(foreign, architecture={key: source.architecture[key] for key in known}), target, settings, config
         )
 
     monkeypatch.setattr(writer, "lay_out_megatron", as_from_torch)
     result = shardflow.reshape(CASES / MOE / "checkpoint", tmp_path / "out", ep=2)
-    printed = shlex.split(result.notes[-1].partition("and: ")[2])
+    printed = printed_flags(result)
     job = ("--like", CASES / MOE, "--resume", tmp_path / "out", "--no-hf")
     tensors, facts = megatron.run(tmp_path / "resumed", *job, "--", *printed)
     assert_same_bits(tensors, recorded(CASES / MOE)[0])
