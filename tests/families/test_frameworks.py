@@ -24,7 +24,7 @@ from tests.families.test_hf import loaded
 from tests.support import cases
 
 DATA = Path(__file__).parents[1] / "data"
-MEGATRON = sorted((DATA / "megatron").iterdir())
+MEGATRON = sorted(path.parent for path in DATA.glob("megatron/*/hf_config.json"))
 TITAN = sorted(path.parent for path in (DATA / "torch_native").glob("titan_*/checkpoint.tar.xz"))
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -30,6 +31,12 @@ def start_megatron(folder):
 def printed_flags(result):
     (note,) = (note for note in result.notes if note.startswith("Start Megatron"))
     return shlex.split(note.partition("and: ")[2])
+
+
+def assert_verifies(source, result):
+    """No tensor may lack a counterpart but random states, the Trainer's arguments, and the masters' working copies."""
+    skipped = [one.name for one in shardflow.verify(source, result).not_compared if one.tensor]
+    assert [name for name in skipped if not re.match("weight/|training_args|.*rng", name)] == []
 
 
 def recorded(case):

@@ -93,6 +93,9 @@ def read_legacy(checkpoint: Checkpoint, root: Store, files: Files, weights_only:
         message = f"{checkpoint.url} mixes iterations: {some(others)} and {folders[0]} are of different ones."
         raise CheckpointError.of(Finding(Code.MIXED, message, "Restore the files of one save."))
     ranks = [_Rank(folder, *at, contents[folder]) for folder, at in places.items()]
+    for rank in ranks:
+        checkpoint.account.hold({"rng_state": rank.content.get("rng_state")})
+    checkpoint.account.drop(["rng_state"], "only Megatron's legacy format can hold it, on the same ranks")
     _join_weights(checkpoint, saved, ranks)
     if saved.optimizer and not weights_only:
         saved.is_plain = not saved.architecture.get("use_distributed_optimizer")

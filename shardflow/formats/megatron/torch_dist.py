@@ -65,6 +65,7 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
             checkpoint.account.rename(name, key)
     optimizer = {key: item for key, item in items.items() if _OPTIMIZER.match(key)}
     account = checkpoint.account
+    account.hold({key: value for key, value in objects.items() if value != [None] and not _OPTIMIZER.match(key)})
     account.drop(filter(_GROUP_START.match, optimizer), REDUNDANT)
     account.drop((key for key in objects if not _OPTIMIZER.match(key)), "only Megatron can load it, on the same ranks")
     groups = [(match, value) for key, value in objects.items() if (match := _GROUP_OBJECT.fullmatch(key))]

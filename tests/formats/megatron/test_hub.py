@@ -21,7 +21,7 @@ from shardflow.formats.megatron.slicing import Boxes
 from shardflow.transforms.steps import Unstack
 from tests.support.cases import assert_same_bits, load_folder
 from tests.support.hub import TORCH_NATIVE, config_in, download, save_model
-from tests.support.megatron import CASES, printed_flags
+from tests.support.megatron import CASES, assert_verifies, printed_flags
 
 SAVED = sorted(path.parent.name for path in CASES.glob("*/hf_config.json"))
 LLAMA, MIXTRAL, DEEPSEEK = "llama_tied_tp2_pp2", "mixtral_ep2_weights", "deepseek_v3_ep2_weights"
@@ -66,10 +66,6 @@ def logits_of(folder, tokens):
 def assert_logits(folder, job):
     wanted = load_file(job / "logits.safetensors")
     torch.testing.assert_close(logits_of(folder, wanted["tokens"]), wanted["logits"], atol=1e-4, rtol=0)
-
-
-def assert_verifies(source, result):
-    assert [one for one in shardflow.verify(source, result).not_compared if one.tensor] == []
 
 
 def hub_folder(case, folder, **changes):
