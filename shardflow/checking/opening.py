@@ -9,10 +9,13 @@ from typing import Any
 import msgspec
 
 from shardflow.checking.namings import into_one_naming
+from shardflow.checking.other_sources import other_sources
 from shardflow.checking.report import Difference, Tally
 from shardflow.checkpoint.model import Checkpoint, Tensor
 from shardflow.conversion import stages
+from shardflow.conversion.combining import combined
 from shardflow.conversion.exported import expected_in
+from shardflow.conversion.replicas import differing_replicas
 from shardflow.conversion.retyping import for_reshape
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.adapter_files import Adapter
@@ -193,7 +196,14 @@ def _check_against_manifests(side: Opened, tally: Tally) -> None:
 def _follow_export(original: Opened, export: Opened, made: Manifest, hf: str | None, tally: Tally) -> None:
     """Make the original's `model` what the export should hold, with the code that wrote the export."""
     options: Export = _recorded(made, Export)
-    checkpoint, source, result = original.checkpoint, original.discovered, export.discovered
+    source, result = original.discovered, export.discovered
+    joined = stages.join(stages.Validated(source, original.checkpoint), other_sources(made, source, result))
+    checkpoint, source.root = combined(joined, options).model, joined.root
+    for other in joined.members[1:]:
+        replicas = differing_replicas(other.checkpoint, other.root, optimizer=False)
+        tally.differences += [
+            Difference(one.tensor or "", f"In {other.checkpoint.url}, {one.message}") for one in replicas
+        ]
     if made.options.get("hf"):
         if not (hf or options.hf):
             raise UsageError(f"{result.root.url()} was exported with a mapping file. Name it again with --hf FILE.")

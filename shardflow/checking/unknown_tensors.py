@@ -45,6 +45,7 @@ def _unknown_tensors(checkpoint: Checkpoint) -> dict[str, list[Tensor]]:
     records = [
         (index, record, Stretch(index, record.offset, record.offset + record.size))
         for index, file in enumerate(checkpoint.sources.files)
+        if not file.is_elsewhere
         for record in file.checksums
     ]
     copies = {(one.size, one.crc) for _, one, stretch in records if one.crc is not None and known.touches(stretch)}

@@ -18,6 +18,7 @@ from shardflow.checkpoint.pipeline import Pipeline
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.training import TrainingState
 from shardflow.errors import CheckpointError
+from shardflow.storage.base import is_address
 
 
 class Role(enum.StrEnum):
@@ -65,6 +66,11 @@ class SourceFile(msgspec.Struct, array_like=True):
     size: int
     version: str
     checksums: list[Checksum] = []
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether it belongs to another of the job's sources. Its path is then a whole address."""
+        return is_address(self.path)
 
 
 class Sources(msgspec.Struct):
@@ -218,9 +224,16 @@ class Checkpoint(Generic[Native_co]):
         return self.files_near().get(name)
 
     def files_near(self) -> dict[str, SourceFile]:
-        """The side files at the root, in the tag's folder, and in the `huggingface/` that verl saves there, by name."""
+        """The side files at the root, in the tag's folder, and in the `huggingface/` that verl saves there, by name.
+
+        Those that were taken from another source count as well.
+        """
         folders = self.tag, f"{self.tag}/huggingface"
-        near = (f for f in self.side_files if f.path.count("/") < 2 or f.path.rpartition("/")[0] in folders)
+        near = (
+            file
+            for file in self.side_files
+            if file.path.count("/") < 2 or file.path.rpartition("/")[0] in folders or file.is_elsewhere
+        )
         return {file.path.rpartition("/")[2]: file for file in near}
 
     def unpadded_shape(self, tensor: Tensor) -> tuple[int, ...]:

@@ -103,6 +103,24 @@ class Derived(msgspec.Struct, array_like=True, frozen=True, cache_hash=True, tag
 Pieces = Striped | Whole | Tiled | Transposed | Computed | Derived
 
 
+def shifted(pieces: Pieces, files: int, stripes: int) -> Pieces:
+    """Return the pieces with these numbers added to their indices of source files and of stripes."""
+    replace = msgspec.structs.replace
+    if isinstance(pieces, Whole):
+        return replace(pieces, file=pieces.file + files)
+    if isinstance(pieces, Striped):
+        return replace(pieces, stripes=pieces.stripes + stripes)
+    if isinstance(pieces, Transposed):
+        return Transposed(pieces.shape, shifted(pieces.pieces, files, stripes))
+    if isinstance(pieces, Computed):
+        return replace(pieces, terms=tuple(shifted(term, files, stripes) for term in pieces.terms))
+    if isinstance(pieces, Tiled):
+        tiles = tuple(replace(tile, pieces=shifted(tile.pieces, files, stripes)) for tile in pieces.tiles)
+        return Tiled(pieces.shape, tiles, pieces.axis, pieces.reach)
+    inputs = tuple(replace(one, pieces=shifted(one.pieces, files, stripes)) for one in pieces.inputs)
+    return Derived(pieces.operation, pieces.settings, pieces.shape, inputs)
+
+
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -2,12 +2,15 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.conversion.account.settling import settle
+from shardflow.conversion.combining import combined
 from shardflow.conversion.consistency import check_consistency
 from shardflow.conversion.engines import add_engines, other_engines
+from shardflow.conversion.joining import Joined, Member
 from shardflow.conversion.latest import LATEST, with_latest_resolved
 from shardflow.conversion.reading import read_checkpoint
 from shardflow.conversion.replicas import check_replicas
@@ -16,7 +19,8 @@ from shardflow.formats import detection, registry
 from shardflow.formats.protocol import Found
 from shardflow.options.formats import Export
 from shardflow.options.jobs import Job, Source
-from shardflow.storage.base import Store
+from shardflow.storage.base import Store, is_address
+from shardflow.storage.joined import paths_in
 from shardflow.storage.urls import open_store
 from shardflow.threads import in_parallel
 from shardflow.transfer.partitioned import Partitioned
@@ -41,6 +45,9 @@ class Validated:
     def __init__(self, discovered: Discovered, checkpoint: Checkpoint) -> None:
         self.discovered, self.checkpoint = discovered, checkpoint
 
+    def as_member(self) -> Member:
+        return Member(self.discovered.source, self.discovered.given, self.discovered.root, self.checkpoint)
+
 
 def discover(source: Source) -> Discovered:
     """Find the checkpoint and its files, from listings."""
@@ -58,34 +65,48 @@ def validate(discovered: Discovered) -> Validated:
     )
 
 
+def join(first: Validated, others: Sequence[Source]) -> Joined:
+    """Discover and validate a job's further sources, and join them to the first."""
+    return Joined([first.as_member(), *(validate(discover(other)).as_member() for other in others)])
+
+
 def partition(job: Job, validated: Validated) -> Partitioned:
     """Lay out the target files and cut the job into work units. Nothing is written."""
     discovered, checkpoint = validated.discovered, validated.checkpoint
     if job.source.reading.tag == LATEST:
         job = replace(job, source=discovered.source)
     assert job.target is not None
-    output = lay_out(checkpoint, discovered.found, job.source, job.target)
-    output.warnings[:0] = checkpoint.warnings
+    joined = join(validated, job.others)
+    others, made = joined.members[1:], combined(joined, job.target)
+    output = lay_out(made.model, replace(discovered.found, root=joined.root), job.source, job.target)
+    output.notes[:0] = made.notes
+    output.warnings[:0] = [*(text for one in joined.members for text in one.checkpoint.warnings), *made.warnings]
     tags = other_engines(discovered.found, discovered.given, job.source.reading.tag)
     engines = [checkpoint, *add_engines(output, checkpoint, discovered.root, tags, job.source, job.target)]
-    settle(engines, output, job.target, discovered.given, discovered.root)
+    settle(engines, output, job.target, discovered.given, discovered.root, joined.layouts(output.layout))
     destination = open_store(job.destination, job.destination_options)
     written, read = ([file.path for file in files] for files in (output.layout.files, output.layout.sources.files))
-    refuse_overlap(destination, written, discovered.given, discovered.root, [one.tag for one in engines], read)
-    plan = make_plan(discovered.root, output.layout, destination, job.memory, job.workers)
+    own = [path for path in read if not is_address(path)]
+    refuse_overlap(destination, written, discovered.given, discovered.root, [one.tag for one in engines], own)
+    for other in others:
+        refuse_overlap(
+            destination, written, other.given, other.root, [other.checkpoint.tag], paths_in(other.root, read)
+        )
+    plan = make_plan(joined.root, output.layout, destination, job.memory, job.workers)
     for warning in output.warnings:
         logger.warning(warning)
 
     def examine() -> None:
-        for engine in engines:
-            for warning in check_consistency(engine, discovered.root):
+        read_from = [*((one, discovered.root) for one in engines), *((one.checkpoint, one.root) for one in others)]
+        for engine, root in read_from:
+            for warning in check_consistency(engine, root):
                 output.warnings.append(warning)
                 logger.warning(warning)
-            check_replicas(engine, discovered.root, not isinstance(job.target, Export) or job.target.with_optimizer)
+            check_replicas(engine, root, not isinstance(job.target, Export) or job.target.with_optimizer)
 
     return Partitioned(
         job,
-        discovered.root,
+        joined.root,
         checkpoint.tag,
         destination,
         output,

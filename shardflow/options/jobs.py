@@ -1,5 +1,6 @@
 """A verb's checked options, grouped as the engine takes them."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -34,6 +35,24 @@ class Source:
         """The source that `inspect` would read, given these arguments."""
         return source_in(OpenOptions(source, **options))
 
+    def others(self, urls: Sequence[str], reading: Reading | None = None) -> tuple["Source", ...]:
+        """Return further sources of the same job, which are read for their weights.
+
+        The storage options are for one kind of store: this source's, or if it is on a disk the first bucket's. So a
+        bucket's token is never sent to another service.
+        """
+        schemes = [_scheme(self.url), *(scheme for scheme in map(_scheme, urls) if scheme != "hf")]
+        served = next(filter(None, schemes), "")
+        return tuple(
+            Source(url, reading or Reading(), self.options if _scheme(url) == served else {}, weights_only=True)
+            for url in urls
+        )
+
+
+def _scheme(url: str) -> str:
+    scheme = url.partition("://")[0].lower() if "://" in url else ""
+    return {"file": "", "s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}.get(scheme, scheme)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -47,6 +66,8 @@ class Job:
     overwrite: bool
     destination_options: StorageOptions = field(repr=False)
     include_incomplete: bool = False
+    #: The further checkpoints that the result is computed from.
+    others: tuple[Source, ...] = ()
 
     @property
     def verb(self) -> str:

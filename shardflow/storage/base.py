@@ -280,6 +280,11 @@ def is_inside(path: str) -> bool:
     return "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
 
 
+def is_address(path: str) -> bool:
+    """Whether a source file's path is a whole address, as it is for the files of a job's other sources."""
+    return path.startswith("/") or "://" in path
+
+
 def takes_storage_class(path: str) -> bool:
     """What a reader opens first stays in the bucket's usual class, like manifests and a run's state."""
     return not path.endswith(("latest", "latest_universal", "latest_checkpointed_iteration.txt", ".index.json"))

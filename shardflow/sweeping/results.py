@@ -71,7 +71,8 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
         return "edited"
     if changed or late or lost:
         return "outdated"
-    return "unknown" if STATE_FOLDER in listings[""].folders else "current"
+    # Only the conversion can tell whether a further source, such as a LoRA adapter's base, has changed.
+    return "unknown" if STATE_FOLDER in listings[""].folders or manifest.other_sources else "current"
 
 
 def _state_of_copy(wanted: Wanted, root: Store, candidate: Candidate) -> State:

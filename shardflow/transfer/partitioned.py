@@ -9,7 +9,8 @@ from typing import Any
 from shardflow.checkpoint.file_names import FileRoles
 from shardflow.checkpoint.output import Output
 from shardflow.options.jobs import Job
-from shardflow.storage.base import Entry, Store
+from shardflow.storage.base import Entry, Store, is_within
+from shardflow.storage.joined import paths_in, roots_of
 from shardflow.text import some
 from shardflow.transfer.planning.plan import Plan, make_plan
 from shardflow.transfer.publishing import destination as places
@@ -70,6 +71,20 @@ class Partitioned:
         self.lease: Lease | None = None
         self._found_whole: Manifest | None = None
 
+    def roots(self) -> list[tuple[Store, str, list[SourceVersion]]]:
+        """Each source's root and tag, and the files that the plan reads from it. The first is the job's own."""
+        (first, others), files = roots_of(self.root), self.plan.layout.sources.files
+        found = [(first, self.tag, [SourceVersion(f.path, f.size, f.version) for f in files if not f.is_elsewhere])]
+        for store, tag, _ in others:
+            # Several tags of one root share only the files that lie outside all of them.
+            foreign = [
+                one.store.url(one.tag) for one in others if not is_within(store.url(tag), one.store.url(one.tag))
+            ]
+            own = (f for f in files if not any(is_within(f.path, folder) for folder in foreign))
+            versions = (SourceVersion(path, f.size, f.version) for f in own for path in paths_in(store, [f.path]))
+            found.append((store, tag, list(dict.fromkeys(versions))))
+        return found
+
     def finished(self) -> Manifest | None:
         """The manifest, if this very result is there. With --overwrite it is read through, and repaired if damaged."""
         manifest = read_manifest(self.destination, self.output.folder)
@@ -91,7 +106,7 @@ class Partitioned:
         A manifest does not show whether a file of settings was edited, so a job that names one does not count.
         """
         job, source = self.job, manifest.source
-        if job.overwrite or job.target is None or manifest.account or job.names_files:
+        if job.overwrite or job.target is None or manifest.account or job.names_files or job.others:
             return False
         if manifest.verb != job.verb or changed_options(manifest, job.options):
             return False
@@ -190,7 +205,7 @@ class Partitioned:
 
     def manifest(self, present: dict[str, Entry]) -> Manifest:
         job, output, layout = self.job, self.output, self.plan.layout
-        versions = [SourceVersion(file.path, file.size, file.version) for file in layout.sources.files]
+        (_, _, versions), *others = self.roots()
         return Manifest(
             format_version=MANIFEST_VERSION,
             shardflow_version=VERSION,
@@ -206,6 +221,7 @@ class Partitioned:
             notes=output.notes,
             warnings=output.warnings,
             account=output.account,
+            other_sources=[ManifestSource(root.url(), tag, files, SourceChecks()) for root, tag, files in others],
         )
 
     def seal(self, manifest: Manifest) -> None:

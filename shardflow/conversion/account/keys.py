@@ -147,7 +147,7 @@ class Keys:
         for index, file in enumerate(self._checkpoint.sources.files):
             names = {
                 record.name
-                for record in (file.checksums if file.path.startswith(folder) else ())
+                for record in (file.checksums if file.path.startswith(folder) and not file.is_elsewhere else ())
                 if record.size > _NUMBER_BYTES and record.name not in self._held
                 if (index, record.offset) not in listed
                 if not self._read.touches(stretch := Stretch(index, record.offset, record.offset + record.size))

@@ -74,8 +74,10 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     warnings: list[str]
     #: What a conversion did with each stored key. The first release kept no account.
     account: list[AccountEntry] = []
-    #: The rest is a migration's. Other sources have brought files too where each node copied its own ranks.
+    #: The further checkpoints that a result was computed from, in order. The checks of `source` cover them too.
+    #: In a migration, other sources have brought files where each node copied its own ranks.
     other_sources: list[ManifestSource] = []
+    #: The rest is a migration's.
     #: Why the files are not a whole checkpoint. With `weights_only`, all that it lacks is its optimizer files.
     incomplete: list[str] = []
     weights_only: bool = False

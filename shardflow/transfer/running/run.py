@@ -7,6 +7,7 @@ from typing import Self
 
 from shardflow.errors import CheckpointError, ShardflowError, UsageError
 from shardflow.storage.base import is_inside
+from shardflow.storage.joined import roots_of
 from shardflow.threads import in_parallel
 from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.planning.plan import Plan, check_memory
@@ -41,7 +42,8 @@ class Run:
         #: Units that need the pending ones' CRCs. Publishing does those that are still left.
         self.closing: list[int] = []
         job = self._job
-        options = job.source.options, job.destination_options
+        others = tuple((one.store.url(), one.shares_options) for one in roots_of(partitioned.root)[1])
+        options = job.source.options, job.destination_options, others
         self.ticket = Ticket(self._lease.run, this_process(), self._store.url(), job.memory, job.workers, *options)
 
     @property
@@ -102,10 +104,11 @@ class Run:
         partitioned = self._partitioned
         self._seen = partitioned.in_the_way(self._state.journal())
         if self._seen:
-            read = [file.path for file in self._plan.layout.sources.files]
-            overlap.refuse_shared_files(self._store, self._seen, partitioned.root, read)
-            folders = {"", partitioned.tag, *(posixpath.dirname(path) for path in read[:1])}
-            overlap.refuse_lease_in_source(self._lease, self._store, partitioned.root, folders)
+            for root, tag, files in partitioned.roots():
+                read = [file.path for file in files]
+                overlap.refuse_shared_files(self._store, self._seen, root, read)
+                folders = {"", tag, *(posixpath.dirname(path) for path in read[:1])}
+                overlap.refuse_lease_in_source(self._lease, self._store, root, folders)
 
     def _prepare(self) -> None:
         self._kept = self._resume() or self._start()

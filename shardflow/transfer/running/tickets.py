@@ -6,7 +6,8 @@ import threading
 from dataclasses import dataclass, field
 
 from shardflow.options.arguments import StorageOptions
-from shardflow.storage.base import STATE_FOLDER
+from shardflow.storage.base import STATE_FOLDER, Store
+from shardflow.storage.joined import JoinedStore, OtherRoot
 from shardflow.storage.urls import open_store
 from shardflow.transfer.running.lease import Guard
 from shardflow.transfer.running.state import RunState
@@ -24,6 +25,8 @@ class Ticket:
     workers: int
     source_options: StorageOptions = field(repr=False)
     destination_options: StorageOptions = field(repr=False)
+    #: The roots of the job's other sources, and whether each is opened with `source_options`.
+    other_roots: tuple[tuple[str, bool], ...] = ()
 
 
 #: This process's workers, by run.
@@ -33,6 +36,12 @@ _workers_lock = threading.Lock()
 
 def this_process() -> tuple[str, int]:
     return socket.gethostname(), os.getpid()
+
+
+def _open_source(url: str, ticket: Ticket) -> Store:
+    first = open_store(url, ticket.source_options)
+    others = [OtherRoot(open_store(at, ticket.source_options if shares else {})) for at, shares in ticket.other_roots]
+    return JoinedStore(first, others) if others else first
 
 
 def worker_for(ticket: Ticket) -> Worker:
@@ -45,6 +54,6 @@ def worker_for(ticket: Ticket) -> Worker:
             plan, uploads = state.plan(), state.uploads()
             if plan is None or uploads is None:
                 raise Cancelled(f"{destination.url(STATE_FOLDER)} holds no plan, so the run has ended.")
-            stores = open_store(plan.source, ticket.source_options), Guard(destination, ticket.run).store
+            stores = _open_source(plan.source, ticket), Guard(destination, ticket.run).store
             workers[ticket.run] = Worker(plan, uploads, stores, ticket.memory, ticket.workers)
         return workers[ticket.run]
