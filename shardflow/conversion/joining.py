@@ -5,7 +5,7 @@ fingerprint therefore covers the address and version of every file of every sour
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -77,6 +77,27 @@ class Joined:
             sources = Sources([SourceFile(path, 0, "") for path in read])
             seen.append((member, replace(layout, sources=sources, tensors=tensors)))
         return seen
+
+
+@dataclasses.dataclass
+class Combined:
+    """One model made of a job's sources. It is read through `Joined.root`, and is exported as any checkpoint is."""
+
+    model: Checkpoint
+    notes: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    #: For a model with an account of its own: what each tensor is made of, as a source's index and a name in it.
+    origins: Mapping[str, Sequence[tuple[int, str]]] = dataclasses.field(default_factory=dict)
+
+    def pass_on_reasons(self, joined: Joined) -> None:
+        """Record in the sources' accounts why the export left out or trimmed tensors of the model."""
+        account = self.model.account
+        for name, origins in self.origins.items():
+            for index, old in origins:
+                if name in account.dropped:
+                    joined.models[index].account.drop([old], account.dropped[name])
+                if name in account.trimmed:
+                    joined.models[index].account.trim([old], account.trimmed[name])
 
 
 def addressed(root: Store, file: SourceFile) -> SourceFile:
