@@ -13,6 +13,7 @@ from benchmarks import (
     flow_overhead,
     local,
     megatron,
+    merging,
     quantization,
     rank_files,
     regression,
@@ -23,8 +24,8 @@ from benchmarks.rounds import Bench
 from tests.support.environment import isolate
 
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
-_COMPUTED = quantization.quantization, differences.differences
 _RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron
+_COMPUTED = quantization.quantization, merging.merging, differences.differences
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _RELEASE = (

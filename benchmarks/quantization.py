@@ -17,13 +17,13 @@ Tensors = dict[str, torch.Tensor]
 
 #: Each source then has at least 2 GB: 63 MB for each layer in FP8, twice that in bfloat16, and 106 MB in MXFP4.
 _LAYERS = {"fp8": 34, "bf16": 17, "mxfp4": 20}
-_HIDDEN, _INNER, _EXPERTS, _EXPERT_SIZE = 2048, 8192, 8, 2880
-_SHAPES = {
-    **{f"self_attn.{name}_proj": (_HIDDEN if name in "qo" else _HIDDEN // 2, _HIDDEN) for name in "qkvo"},
-    **{f"mlp.{name}_proj": (_INNER, _HIDDEN) for name in ("gate", "up")},
-    "mlp.down_proj": (_HIDDEN, _INNER),
+HIDDEN, INNER, _EXPERTS, _EXPERT_SIZE = 2048, 8192, 8, 2880
+SHAPES = {
+    **{f"self_attn.{name}_proj": (HIDDEN if name in "qo" else HIDDEN // 2, HIDDEN) for name in "qkvo"},
+    **{f"mlp.{name}_proj": (INNER, HIDDEN) for name in ("gate", "up")},
+    "mlp.down_proj": (HIDDEN, INNER),
 }
-_BARE_WRITE = """
+BARE_WRITE = """
 import os, sys
 block, left = os.urandom(8 << 20), os.path.getsize(sys.argv[1])
 with open(sys.argv[2], "wb", buffering=0) as file:
@@ -65,7 +65,7 @@ _JOBS: dict[str, tuple[list[str], Callable[[Tensors], Tensors]]] = {
 
 def _layer(kind: str) -> Tensors:
     if kind != "mxfp4":
-        weights = {f"{name}.weight": (0.02 * torch.randn(shape)).bfloat16() for name, shape in _SHAPES.items()}
+        weights = {f"{name}.weight": (0.02 * torch.randn(shape)).bfloat16() for name, shape in SHAPES.items()}
         return quantize(weights) if kind == "fp8" else weights
     stored = {}
     for name, outputs in (("gate_up_proj", 2 * _EXPERT_SIZE), ("down_proj", _EXPERT_SIZE)):
@@ -111,7 +111,7 @@ def _race(bench: Bench, kind: str) -> None:
     contenders = {
         "shardflow export": shardflow("export", root, ours, *flags, "--max-shard-size", "100GB"),
         "torch, with the model loaded": [sys.executable, "-m", "benchmarks.quantization", kind, root, theirs],
-        "a bare write of the output": [sys.executable, "-S", "-c", _BARE_WRITE, theirs, bare],
+        "a bare write of the output": [sys.executable, "-S", "-c", BARE_WRITE, theirs, bare],
     }
     title = f"{kind} with {' '.join(flags)}"
     size = (root / "model.safetensors").stat().st_size

@@ -31,7 +31,7 @@ def verify(check: Check) -> Verification:
 
 def _verify_checkpoints(check: Check, other: Source) -> Verification:
     tally = Tally()
-    sides = open_sides(check.source, other, check.hf, tally)
+    sides = open_sides(check.source, other, check.hf, tally, check.base)
     counts = _compare_sides(sides, check, tally)
     for sources in _other_engines(sides, tally):
         counts.update(_compare_sides(open_sides(sources[0], sources[1], None, tally), check, tally))

@@ -18,6 +18,7 @@ from shardflow.conversion.exported import expected_in
 from shardflow.conversion.replicas import differing_replicas
 from shardflow.conversion.retyping import for_reshape
 from shardflow.errors import CheckpointError, UsageError
+from shardflow.formats.adapter_files import CONFIG as ADAPTER_CONFIG
 from shardflow.formats.adapter_files import Adapter
 from shardflow.formats.options import NoSettings, WriteOptions
 from shardflow.formats.protocol import Shape
@@ -65,7 +66,9 @@ class Opened:
         return self.discovered.found.format.shape is Shape.FILES
 
 
-def open_sides(source: Source, other: Source, hf: str | None, tally: Tally) -> tuple[Opened, Opened]:
+def open_sides(
+    source: Source, other: Source, hf: str | None, tally: Tally, base: str | None = None
+) -> tuple[Opened, Opened]:
     found = [stages.discover(side) for side in (source, other)]
     manifests = [_manifest_of(side) for side in found]
     derived = _derived(found, manifests)
@@ -80,7 +83,7 @@ def open_sides(source: Source, other: Source, hf: str | None, tally: Tally) -> t
         if made.source.tag != original.discovered.found.tag:
             tally.notes.append(f"{result.url} was made from the tag {made.source.tag!r}.")
         if result.is_export:
-            _follow_export(original, result, made, hf, tally)
+            _follow_export(original, result, made, hf, tally, base)
         elif made.options.get("dtype"):
             retyped = for_reshape(original.checkpoint, _recorded(made, Reshape), original.discovered.root)
             original.model = retyped.checkpoint
@@ -115,7 +118,10 @@ def _derived(found: Sequence[stages.Discovered], manifests: Sequence[Manifest | 
     if manifests[0] and manifests[1] and manifests[0].fingerprint == manifests[1].fingerprint:
         return None
     sides = [index for index in (0, 1) if _was_made_from(manifests[index], found[1 - index])]
-    if not sides and any(map(_is_export, manifests)):
+    merges = [index for index, made in enumerate(manifests) if made and made.options.get("merge_lora")]
+    if not sides and merges:  # Any other model, such as the base, is compared with the result as it is.
+        sides = [index for index in merges if found[1 - index].root.stat(ADAPTER_CONFIG)]
+    elif not sides and any(map(_is_export, manifests)):
         exports = (index for index in (0, 1) if _is_export(manifests[index]))
         sides = [index for index in exports if found[1 - index].found.format.shape is not Shape.FILES]
     elif not sides:
@@ -193,12 +199,20 @@ def _check_against_manifests(side: Opened, tally: Tally) -> None:
         tally.skip(absent, f"the migration to {discovered.given.url()} left them out", tensor=True)
 
 
-def _follow_export(original: Opened, export: Opened, made: Manifest, hf: str | None, tally: Tally) -> None:
+def _follow_export(
+    original: Opened, export: Opened, made: Manifest, hf: str | None, tally: Tally, base: str | None
+) -> None:
     """Make the original's `model` what the export should hold, with the code that wrote the export."""
     options: Export = _recorded(made, Export)
     source, result = original.discovered, export.discovered
-    joined = stages.join(stages.Validated(source, original.checkpoint), other_sources(made, source, result))
+    options = dataclasses.replace(options, model_config=source.source.reading.model_config)
+    joined = stages.join(stages.Validated(source, original.checkpoint), other_sources(made, source, result, base))
     checkpoint, source.root = combined(joined, options).model, joined.root
+    if options.merge_lora:
+        own = original.checkpoint
+        tally.notes.append(f"The adapter was merged into {joined.models[-1].url} again for the comparison.")
+        tally.skip(["optimizer"] * bool(own.groups), "a merged model holds no optimizer", tensor=True)
+        tally.skip(own.state_dict().keys() & own.account.dropped.keys(), "the merge has no use for them", tensor=True)
     for other in joined.members[1:]:
         replicas = differing_replicas(other.checkpoint, other.root, optimizer=False)
         tally.differences += [

@@ -150,6 +150,10 @@ class Checkpoint(Generic[Native_co]):
     architecture: dict[str, Any] = field(default_factory=dict)
     #: An adapter_config.json for its LoRA tensors, where the run recorded their settings in another form.
     adapter_config: bytes | None = None
+    #: For a model that is combined from several sources: the fields that change in its config.json, and the address of
+    #: another source's folder, if that holds its licence and the files that its library needs.
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    described_in: str = ""
 
     # The optimizer and the run.
     groups: list[ParameterGroup] = field(default_factory=list)

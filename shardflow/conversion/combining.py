@@ -5,4 +5,8 @@ from shardflow.options.formats import Export, Reshape
 
 
 def combined(joined: Joined, target: Export | Reshape) -> Combined:
+    if isinstance(target, Export) and target.merge_lora:
+        from shardflow.conversion.lora.merging import merged  # Other exports start sooner without it.
+
+        return merged(joined, target)
     return Combined(joined.models[0])

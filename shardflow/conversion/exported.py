@@ -17,7 +17,7 @@ from shardflow.conversion.dequantizing import (
     without_settings,
 )
 from shardflow.conversion.lora_adapters import find_adapters
-from shardflow.conversion.model_config import fitted, parts_with_dtype, saved_config
+from shardflow.conversion.model_config import CONFIG, fitted, parts_with_dtype, saved_config
 from shardflow.conversion.quantizing import quantized
 from shardflow.conversion.translation import given_config, translated, warn_of_other_names
 from shardflow.errors import UsageError
@@ -55,6 +55,10 @@ def exported(checkpoint: Checkpoint, options: Export, root: Store, storage_optio
     checkpoint.require_masters()
     given, saved, notes = given_config(options, storage_options), saved_config(checkpoint, root), list[str]()
     warnings: list[str] = []
+    if options.merge_lora and given and "peft_type" in given.data:  # It describes the adapter, which is merged by now.
+        given = None
+    if checkpoint.config_changes:
+        given = Document(given.name if given else CONFIG, (given.data if given else saved) | checkpoint.config_changes)
     checkpoint = for_evaluation(checkpoint, options.with_optimizer, notes, warnings)
     stated = given.data if given and not quantization_of(saved) else saved
     weights = find_quantized(checkpoint, stated) if options.dtype else []

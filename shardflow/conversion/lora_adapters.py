@@ -22,15 +22,15 @@ from shardflow.text import some
 from shardflow.transforms.selection import all_names
 
 ADAPTER_FILES = r"adapter_model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _NO_RULES = "its tensors are split over tensor-parallel ranks. Say how to join them with --rules."
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.|^(module\.)+")
 #: While training, the adapter's name stands after one of these. PEFT's files leave it out.
-_NAMED = re.compile(
+NAMED = re.compile(
     r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_delta)"
     r"\.(?!(?:weight|bias)$)(?P<adapter>[^.]+)(?P<rest>\..+)?"
 )
-_EMBEDDING = re.compile(r".*\.(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)(\.base_layer)?\.weight")
+EMBEDDING = re.compile(r".*\.(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)(\.base_layer)?\.weight")
 
 
 def find_adapters(
@@ -45,14 +45,14 @@ def find_adapters(
     own: dict[str, dict[str, Tensor]] = {}
     plain = {}
     for name, tensor in by_key.items():
-        if match := _NAMED.fullmatch(name):
+        if match := NAMED.fullmatch(name):
             own.setdefault(match["adapter"], {})[_saved_name(match)] = tensor
         elif ".original_module." not in name:
-            plain[_under_prefix(name)] = tensor
+            plain[under_prefix(name)] = tensor
     own = {name: held for name, held in own.items() if any(".lora_" in key for key in held)}
     if as_saved and not own and _is_saved_adapter(checkpoint, plain, config):
         own, plain = {"default": plain}, {}
-    if not own and any(_is_adapter_file(file) for file in checkpoint.side_files):
+    if not own and any(is_adapter_file(file) for file in checkpoint.side_files):
         warnings.append(
             "The adapter file beside the checkpoint is left out, since it may be stale or empty. "
             "Only LoRA adapters are rebuilt; save this one again with PEFT."
@@ -60,15 +60,15 @@ def find_adapters(
     trained = {name for group in checkpoint.groups for name in group.names}
     adapters = []
     for name, held in own.items():
-        adapter = _with_config(checkpoint, root, name, len(own) == 1, config)
+        adapter = with_config(checkpoint, root, name, len(own) == 1, config)
         settings = _settings(adapter.config) if adapter else {}
         in_shards = checkpoint.topology.tp > 1 and checkpoint.masters_problem
         if problem := _NO_RULES if in_shards else _problem(adapter, settings, held):
             warnings.append(f"No {WEIGHTS} is written for the LoRA adapter '{name}': {problem}")
             continue
         assert adapter
-        shared = {key: t for key, t in plain.items() if t.name in trained or _is_trained_bias(key, settings)}
-        embeddings = _saved_embeddings(checkpoint, root, adapter.folder)
+        shared = {key: t for key, t in plain.items() if t.name in trained or is_trained_bias(key, settings)}
+        embeddings = saved_embeddings(checkpoint, root, adapter.folder)
         adapter.tensors = {key: plain.get(key, tensor) for key, tensor in embeddings.items()} | shared | held
         adapters.append(adapter)
     return adapters
@@ -78,35 +78,35 @@ def _is_saved_adapter(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], con
     """accelerate saves this under FSDP. Other LoRA libraries have such names too, with the base weights beside them."""
     layers = [match[1] for key in tensors if (match := re.fullmatch(r"(.+)\.lora_(A\.weight|embedding_A)", key))]
     bases = (f"{layer}{suffix}" for layer in layers for suffix in (".weight", ".base_layer.weight"))
-    is_peft = config or checkpoint.side_file(CONFIG) or any(_PREFIX in name for name in checkpoint.state_dict())
-    return bool(layers and is_peft) and not any(key in tensors and not _EMBEDDING.fullmatch(key) for key in bases)
+    is_peft = config or checkpoint.side_file(CONFIG) or any(PREFIX in name for name in checkpoint.state_dict())
+    return bool(layers and is_peft) and not any(key in tensors and not EMBEDDING.fullmatch(key) for key in bases)
 
 
-def _under_prefix(name: str) -> str:
+def under_prefix(name: str) -> str:
     """Return a name with exactly PEFT's prefix.
 
     Lightning and torch.compile put more before that prefix, and transformers' `add_adapter` has none.
     """
-    before, prefix, after = _WRAPPERS.sub("", name).partition(_PREFIX)
-    return _PREFIX + (after if prefix else before)
+    before, prefix, after = _WRAPPERS.sub("", name).partition(PREFIX)
+    return PREFIX + (after if prefix else before)
 
 
 def _saved_name(match: re.Match[str]) -> str:
     kind = "" if match["kind"] == "modules_to_save" else f".{match['kind']}"
     rest = "" if match["kind"] == "lora_magnitude_vector" else match["rest"] or ""
-    return _under_prefix(match["module"] + kind + rest)
+    return under_prefix(match["module"] + kind + rest)
 
 
-def _is_adapter_file(file: SourceFile) -> bool:
+def is_adapter_file(file: SourceFile) -> bool:
     return bool(re.fullmatch(ADAPTER_FILES, posixpath.basename(file.path)))
 
 
-def _is_trained_bias(key: str, settings: Mapping[str, Any]) -> bool:
+def is_trained_bias(key: str, settings: Mapping[str, Any]) -> bool:
     suffix = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(str(settings.get("bias")))
     return suffix is not None and key.endswith(suffix)
 
 
-def _with_config(checkpoint: Checkpoint, root: Store, name: str, alone: bool, given: bytes | None) -> Adapter | None:
+def with_config(checkpoint: Checkpoint, root: Store, name: str, alone: bool, given: bytes | None) -> Adapter | None:
     """Find an adapter's config. PEFT saves the one called `default` at the top, and others in their own folders."""
     at_top = alone or name == "default"
     if at_top and given is not None:
@@ -140,7 +140,7 @@ def _problem(adapter: Adapter | None, settings: Mapping[str, Any], tensors: Mapp
     return None
 
 
-def _saved_embeddings(checkpoint: Checkpoint, root: Store, folder: str) -> dict[str, Tensor]:
+def saved_embeddings(checkpoint: Checkpoint, root: Store, folder: str) -> dict[str, Tensor]:
     """Return the embeddings in the saved adapter file.
 
     PEFT saves a resized embedding with the adapter. If it was frozen, the Trainer stores it nowhere else.
@@ -155,7 +155,7 @@ def _saved_embeddings(checkpoint: Checkpoint, root: Store, folder: str) -> dict[
     found = {
         key: stored.named(key, Role.FROZEN)
         for key, stored in saved.items()
-        if _EMBEDDING.fullmatch(key) and stored.dtype in CASTABLE and len(stored.shape) == 2 and all(stored.shape)
+        if EMBEDDING.fullmatch(key) and stored.dtype in CASTABLE and len(stored.shape) == 2 and all(stored.shape)
     }
     if found:
         checkpoint.sources.add_file(SourceFile(entry.path, entry.size, entry.version))
@@ -164,10 +164,10 @@ def _saved_embeddings(checkpoint: Checkpoint, root: Store, folder: str) -> dict[
 
 def take_adapters(checkpoint: Checkpoint, root: Store) -> list[Adapter]:
     """Before a reshape: take the saved adapter files out of the side files, and return what replaces them."""
-    if not any(posixpath.basename(file.path) == CONFIG or _is_adapter_file(file) for file in checkpoint.side_files):
+    if not any(posixpath.basename(file.path) == CONFIG or is_adapter_file(file) for file in checkpoint.side_files):
         return find_adapters(checkpoint, root, [])  # Those in folders of their own, if any.
     adapters = find_adapters(checkpoint, root, checkpoint.warnings)
-    checkpoint.side_files = [file for file in checkpoint.side_files if not _is_adapter_file(file)]
+    checkpoint.side_files = [file for file in checkpoint.side_files if not is_adapter_file(file)]
     return adapters
 
 

@@ -73,7 +73,7 @@ def _export(checkpoint: Checkpoint, format: WritableFormat, options: WriteOption
         is_diffusers=is_diffusers(checkpoint, export.described_by),
     )
     output = format.lay_out(export.model, options)
-    if not (target.keep_dtype or target.quantize):
+    if not (target.keep_dtype or target.quantize or target.merge_lora):
         output.superseded = output.superseded or earlier
     output.notes[:0], output.warnings[:0] = export.notes, export.warnings
     if options.target.dtype and _lacks_casts(output.layout, export.model, options):

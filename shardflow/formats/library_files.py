@@ -29,8 +29,8 @@ _FOLDERS = re.compile(rf"{_CHAT_TEMPLATES}|\w+_tokenizer|language_model")
 def library_files(checkpoint: Checkpoint, root: Store, config: Mapping[str, Any]) -> dict[str, SourceFile]:
     """Return the files by their paths in the export. Where the root and the tag's folder have one, the tag's wins."""
     found: dict[str, Entry] = {}
-    listings = {"": root.list_folder()}
-    if checkpoint.tag and checkpoint.tag not in listings[""].files:
+    listings = {checkpoint.described_in: root.list_folder(checkpoint.described_in)}
+    if checkpoint.tag and not checkpoint.described_in and checkpoint.tag not in listings[""].files:
         listings[checkpoint.tag] = root.list_folder(checkpoint.tag)
     # Beside a training checkpoint, an adapter's card is only PEFT's empty form.
     signs = _SIGNS if checkpoint.groups else (*_SIGNS, "adapter_config.json")

@@ -37,6 +37,13 @@ class ExportOptions(OneOff, Writing, Budgeted, ToDestination, ReadingWeights, Ex
             raise refusal("{working_weights} reads no optimizer files, so it cannot go with {with_optimizer}.")
         if self.with_optimizer and self.quantize:
             raise refusal("{quantize} writes weights that no job can train, so it cannot go with {with_optimizer}.")
+        if self.base and not self.merge_lora:
+            raise refusal("{base} names the model to merge an adapter into, so it needs {merge_lora}.")
+        if self.merge_lora and (self.with_optimizer or self.trainable_only):
+            raise refusal(
+                "{merge_lora} writes a whole model that no optimizer has trained, so it cannot go with "
+                "{with_optimizer} or {trainable_only}."
+            )
 
 
 @declaration
@@ -96,6 +103,19 @@ class VerifyOptions(OneOff, Budgeted, BetweenStores, ReadingWeights):
         check=optional(location),
         metavar="FILE",
         names="file or preset",
+    )
+    base: OptionalAddress = option(
+        default=None,
+        help="The base of a merged adapter, in place of the one in the manifest.",
+        check=optional(location),
+        metavar="URL",
+    )
+    model_config: OptionalAddress = option(
+        default=None,
+        help="The file that the conversion was given.",
+        check=optional(location),
+        metavar="FILE",
+        names="file",
     )
 
 

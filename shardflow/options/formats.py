@@ -159,6 +159,13 @@ class Export:
         check=optional(checks.one_of(("fp8",))),
         metavar="fp8",
     )
+    merge_lora: bool = option(default=False, help="Write the base model with SRC's LoRA adapter applied.")
+    base: OptionalAddress = option(
+        default=None,
+        help="The adapter's base model, where SRC does not hold it.",
+        check=optional(location),
+        metavar="URL",
+    )
     max_shard_size: Size = option(
         default="5GB", help="Start another file at this size.", check=checks.size, metavar="SIZE"
     )

@@ -95,6 +95,7 @@ class Check:
     deep: bool = False
     other: Source | None = None
     hf: str | None = None
+    base: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,8 @@ def job_for(options: ExportOptions | ReshapeOptions | RelaunchOptions | MigrateO
     if not isinstance(options, MigrateOptions):
         target = part_of(options, Export) if isinstance(options, Export) else part_of(options, Reshape)
     source = replace(source_in(options), weights_only=isinstance(target, Export) and not target.with_optimizer)
-    return part_of(options, Job, source=source, target=target)
+    others = source.others([target.base]) if isinstance(target, Export) and target.base else ()
+    return part_of(options, Job, source=source, target=target, others=others)
 
 
 def check_for(options: ValidateOptions | VerifyOptions) -> Check:

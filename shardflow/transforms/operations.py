@@ -16,11 +16,12 @@ from shardflow.checkpoint.casting import Rounded
 from shardflow.checkpoint.model import Tensor
 from shardflow.checkpoint.pieces import Computed, Derived, Input, Setting
 from shardflow.errors import CheckpointError
-from shardflow.transforms import fp8
+from shardflow.transforms import fp8, low_rank
 
 SUM, CAST = "sum.v1", "cast.v1"
 DEQUANTIZE_FP8, DEQUANTIZE_MXFP4 = "dequantize_fp8.v1", "dequantize_mxfp4.v1"
 FP8_CODES, FP8_SCALES = "fp8_codes.v1", "fp8_scales.v1"
+LORA, DORA, OVER_NORMS, ADD_SCALED = "lora.v1", "dora.v1", "over_norms.v1", "add_scaled.v1"
 LERP, CODEBOOK = "lerp.v1", "codebook.v1"
 
 
@@ -118,6 +119,10 @@ OPERATIONS = {
     DEQUANTIZE_MXFP4: Operation(fp8.mxfp4_needs, fp8.mxfp4, fp8.mxfp4_block, takes_bits=True, is_finite=True),
     FP8_CODES: Operation(fp8.codes_needs, fp8.codes, fp8.block_of, takes_bits=True, is_finite=True),
     FP8_SCALES: Operation(fp8.scales_needs, fp8.scales, takes_bits=True, is_finite=True),
+    LORA: Operation(low_rank.merge_needs, low_rank.merge, low_rank.merge_block, is_finite=True),
+    DORA: Operation(low_rank.dora_needs, low_rank.dora, low_rank.dora_block, is_finite=True),
+    OVER_NORMS: Operation(_same_box, low_rank.over_norms, is_finite=True),
+    ADD_SCALED: Operation(_same_box, low_rank.add_scaled, is_finite=True),
     LERP: Operation(_same_box, _lerp),
     CODEBOOK: Operation(_codebook_needs, _codebook),
 }

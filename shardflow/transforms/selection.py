@@ -65,7 +65,7 @@ def select(checkpoint: Checkpoint, trainable_only: bool, include: Sequence[str],
     kept = {name: name for name in included if name not in matched["--exclude"]}
     if not kept:
         raise CheckpointError(f"--exclude leaves nothing to export: it matches {some(included)}.")
-    passing = {name: _passes(name, include, exclude) for name in _without_weights(checkpoint)}
+    passing = {name: passes(name, include, exclude) for name in _without_weights(checkpoint)}
     checkpoint.account.drop(matched["--exclude"], "--exclude matches it")
     checkpoint.account.drop(names.keys() - kept.keys(), "no --include matches it")
     checkpoint.account.drop((name for name in passing if not passing[name]), "a filter leaves it out")
@@ -78,7 +78,7 @@ def _without_weights(checkpoint: Checkpoint) -> list[str]:
     return list(dict.fromkeys(state.name for state in checkpoint.with_role(Role.STATE) if state.name not in weights))
 
 
-def _passes(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
+def passes(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
     included, excluded = (any(_compile(one).search(name) for one in patterns) for patterns in (include, exclude))
     return (included or not include) and not excluded
 
@@ -111,6 +111,14 @@ def rename(checkpoint: Checkpoint, renames: Sequence[tuple[str, str]], warnings:
         lines = ["--rename gives different tensors the same name:", *collisions]
         raise CheckpointError("\n".join([*lines, "Narrow the pattern, or leave one of each out with --exclude."]))
     return _with_names(checkpoint, names, fused)
+
+
+def names_after(renames: Sequence[tuple[str, str]], names: Collection[str]) -> dict[str, str]:
+    """Return what the renames make of each name."""
+    new_names = {name: name for name in names}
+    for pattern, replacement in renames:
+        new_names = _substitute(new_names, pattern, replacement)
+    return new_names
 
 
 def _substitute(names: dict[str, str], pattern: str, replacement: str) -> dict[str, str]:
