@@ -98,7 +98,7 @@ def merge(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> NDArra
 
 def squares_along_rows(values: NDArray[Any]) -> NDArray[Any]:
     """Sum each row's squares in float64, by adding halves, so that the order depends only on the row's length."""
-    squares = np.square(values, dtype=np.float64)
+    squares: NDArray[Any] = np.square(values, dtype=np.float64)
     while (count := squares.shape[1]) > 1:
         squares[:, : count // 2] += squares[:, count - count // 2 :]
         squares = squares[:, : count - count // 2]

@@ -327,6 +327,7 @@ def test_settings_that_are_not_covered_or_do_not_fit_are_refused(changes, messag
 )
 def test_another_base_is_refused(settings, message, pair, tmp_path):
     llama(**settings).save_pretrained(tmp_path / "other")
+    edit(pair[0] / "adapter_config.json", target_modules=["q_proj", "up_proj"])  # PEFT shortens a real model's list so.
     with pytest.raises(shardflow.CheckpointError, match=f"for another base.*{message}"):
         merge(pair[0], tmp_path / "other", tmp_path / "out")
 

@@ -5,7 +5,7 @@ All of them get the names that the model has without PEFT, such as `model.layers
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardflow.checkpoint.dtypes import CASTABLE
@@ -56,13 +56,16 @@ class Adapter:
     model: dict[str, Tensor]
     holds_base: bool
     #: The tensors of the checkpoint's other adapters.
-    others: list[Tensor] = field(default_factory=list)
+    others: list[Tensor]
+    #: The untrained originals of `modules_to_save`.
+    originals: list[Tensor]
 
 
 def find_adapter(checkpoint: Checkpoint, root: Store, config: bytes | None) -> Adapter:
     """Of several adapters, the one called `default` is taken. `config` is the user's, in place of the checkpoint's."""
     parts: dict[str, dict[tuple[str, str], Tensor]] = {}
     model: dict[str, Tensor] = {}
+    originals = []
     for name, stored in named_tensors(checkpoint).items():
         tensor, bare = unpadded(checkpoint, stored), lora_adapters.under_prefix(name).removeprefix(lora_adapters.PREFIX)
         if match := _PART.fullmatch(bare):
@@ -71,6 +74,7 @@ def find_adapter(checkpoint: Checkpoint, root: Store, config: bytes | None) -> A
             )
         elif ".original_module." in bare:
             model.setdefault(_WRAPPER.sub("", bare), tensor)
+            originals.append(tensor)
         else:
             model[_WRAPPER.sub("", bare)] = tensor
     names = [name for name, held in parts.items() if any(kind.startswith("lora_") for _, kind in held)]
@@ -116,7 +120,8 @@ def find_adapter(checkpoint: Checkpoint, root: Store, config: bytes | None) -> A
         saved = {name: tensor for name, tensor in model.items() if settings.saves(name)} | saved
         trained = {name: tensor for name, tensor in model.items() if name not in saved}
     others = [tensor for held in parts.values() for tensor in held.values()]
-    return Adapter(settings, layers, saved, trained, model, holds_base, others)
+    originals += [model[name] for name in saved.keys() & model.keys()]
+    return Adapter(settings, layers, saved, trained, model, holds_base, others, originals)
 
 
 def is_embedding(name: str) -> bool:

@@ -50,7 +50,8 @@ class BaseNames:
         lacks = {choice: [name for name in missing(*choice) if name not in heads] for choice in choices}
         fitting = [choice for choice in choices if not lacks[choice]]
         if not fitting:
-            raise self.another_base(f"it adapts {some(min(lacks.values(), key=len), 3)}, which that model lacks")
+            fewest = min(lacks.values(), key=len)
+            raise self.another_base(f"it adapts {some(fewest, 3)}, which that model lacks")
         if len(fitting) > 1 and fitting[0] != ("", ""):
             raise self.another_base(f"its names fit under each of {some(lacking for _, lacking in fitting)}")
         return fitting[0]

@@ -155,7 +155,7 @@ class _Merge:
         )
         if unknown := [trained[name].name for name in trained.keys() - self._tensors.keys()]:
             raise self._names.another_base(f"it holds {some(sorted(unknown), 3)}, which that model lacks")
-        followers = {}
+        followers: dict[str, Tensor] = {}
         for name, tensor in trained.items():
             shared = (other for other, one in self._tensors.items() if one == self._tensors[name])
             followers |= dict.fromkeys((*shared, *(tie if tie and name in tie else ())), tensor)
@@ -220,10 +220,10 @@ class _Merge:
         tensors = self._tensors
         if all(tensors[name] == self._before[name] for name in (embedding, head)) or stays:
             if head not in self._stored:
-                self._drop(self._origins.pop(head), f"it is tied to {embedding}, which is written")
+                self._drop_copy(head, embedding)
                 del tensors[head]
             elif self._stored[head] == self._stored[embedding]:
-                self._drop(self._origins[head], f"it is tied to {embedding}, which is written")
+                self._drop_copy(head, embedding)
                 tensors[head], self._origins[head] = tensors[embedding], self._origins[embedding]
             return
         if self._config.get("is_encoder_decoder"):
@@ -234,18 +234,23 @@ class _Merge:
             "unties them, so that the result computes what was trained."
         )
 
+    def _drop_copy(self, head: str, embedding: str) -> None:
+        own = set(self._origins.pop(head)) - set(self._origins[embedding])
+        self._drop(own, f"it is tied to {embedding}, which is written")
+
     def _drop(self, origins: Iterable[tuple[int, str]], reason: str) -> None:
         for index, name in origins:
             self._joined.models[index].account.drop([name], reason)
 
     def _explain(self, adapted: set[str]) -> None:
         adapter, last = self._adapter, len(self._joined.models) - 1
-        for index, name in (origin for one in adapted for origin in self._origins[one]):
+        for index, name in (origin for one in adapted for origin in self._origins.get(one, ())):
             self._joined.models[index].account.compute([name], _MERGED)
         used = {origin for origins in self._origins.values() for origin in origins}
         replaced = {(last, tensor.name) for tensor in self._stored.values()} - used
         self._drop(replaced, "the adapter has a tensor of its own in its place")
         self._drop(((0, tensor.name) for tensor in adapter.others), "it belongs to another adapter")
+        self._drop({(0, tensor.name) for tensor in adapter.originals} - used, "modules_to_save has its trained copy")
         if last:
             unused = {(0, tensor.name) for tensor in adapter.model.values()} - used
             self._drop(unused, "it is the checkpoint's copy of the base model, and --base is used in its place")
