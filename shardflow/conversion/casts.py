@@ -13,7 +13,7 @@ from shardflow.text import counted, some
 from shardflow.transforms.selection import all_names, matching
 
 #: The bias that balances a router's experts. It changes in steps far below bfloat16's, and decides between near ties.
-_ROUTER_BIAS = re.compile(r"(^|\.)(e_score_correction_bias|expert_bias(_E)?|ffn\.gate\.bias)$")
+_ROUTER_BIAS = re.compile(r"(^|\.)((e_score_)?correction_bias|expert_bias(_E)?|router_bias|(ffn|mlp)\.gate\.bias)$")
 #: What quantizers call a layer's codes, after the layer's own name.
 _CODES = re.compile(r"(?:(?P<layer>.*?)\.)?(q?weight(_packed)?(\._data)*|_weight_qdata|W_q|codes|[^.]+_(blocks|proj))")
 #: Codes can lie in a wide floating-point type, as bitsandbytes' do under FSDP. Only the state beside them shows that.

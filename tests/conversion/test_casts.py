@@ -97,6 +97,7 @@ def test_each_tensor_has_the_type_that_transformers_loads_it_in(model_type, dtyp
 
 def test_router_biases_and_asked_names_stay_without_a_config(tmp_path):
     kept = {BIAS: floats(4), "layers.0.moe.expert_bias_E": floats(3), "model.norm.weight": floats(5)}
+    kept |= {name: floats(3) for name in ("layers.1.moe.router_bias", "layers.2.mlp.gate.bias")}
     source = save_model(tmp_path / "source", kept | {"other": floats(4)})
     result = shardflow.export(source, tmp_path / "out", dtype="bf16", keep_dtype=["norm"])
     assert_same_bits(load_folder(tmp_path / "out"), kept | {"other": floats(4).bfloat16()})
