@@ -89,11 +89,18 @@ class FileRoles:
         return [path for path in present if path not in own and self._series(path) in series]
 
     def strays(self, checkpoint: Collection[str], present: Iterable[str]) -> list[str]:
-        own, series, folders = set(checkpoint), self._replaced_by(checkpoint), self.folders_of_strays(checkpoint)
-        return [p for p in present if p not in own and posixpath.dirname(p) in folders and self._series(p) in series]
+        if not (others := _without(present, checkpoint)):
+            return []
+        series, folders = self._replaced_by(checkpoint), self.folders_of_strays(checkpoint)
+        return [path for path in others if posixpath.dirname(path) in folders and self._series(path) in series]
 
     def shadowing(self, checkpoint: Collection[str], present: Iterable[str]) -> list[str]:
         """The files that a loader would open in place of the checkpoint."""
-        own, claimed = set(checkpoint), self._by_format(checkpoint).items()
-        others = (path for path in present if path not in own)
+        others = _without(present, checkpoint)
+        claimed = self._by_format(checkpoint if others else ()).items()
         return [p for p in others if any(names.is_opened_instead(p, paths, self.pointers) for names, paths in claimed)]
+
+
+def _without(paths: Iterable[str], own: Iterable[str]) -> list[str]:
+    taken = set(own)
+    return [path for path in paths if path not in taken]

@@ -28,8 +28,9 @@ class RankFile(NamedTuple):
 
 
 def parse_rank_file(path: str) -> RankFile | None:
-    for kind, pattern in _PATTERNS:
-        if match := re.fullmatch(pattern, posixpath.basename(path)):
+    name = posixpath.basename(path)
+    for kind, pattern in _PATTERNS if name.endswith("_states.pt") else ():
+        if match := re.fullmatch(pattern, name):
             numbers = {key: int(digits) for key, digits in match.groupdict().items() if digits}
             return RankFile(kind, numbers.get("dp"), numbers.get("mp", 0), *map(numbers.get, ("layer", "expert", "ep")))
     return None
