@@ -28,6 +28,7 @@ def pair_unknown_tensors(pairing: Pairing) -> None:
     for side, own in zip(sides, unknown, strict=True):
         reason = f"their role in {side.url} is unknown, and the other side does not store them alike"
         tally.skip(own.keys() - paired, reason, tensor=True)
+        tally.skip(side.checkpoint.account.unopened, f"only the weights of {side.url} were read", tensor=True)
         if side.checkpoint.optimizer_problem:
             unseen = not own and not _keeps_optimizer_as_values(side)
             tally.skip(["optimizer"], f"it cannot be read as an optimizer in {side.url}", tensor=unseen)

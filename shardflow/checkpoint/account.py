@@ -65,6 +65,8 @@ class Account:
     computed: dict[str, str] = field(default_factory=dict)
     #: Why files or folders are left out, by their paths from the root. A folder's ends in a slash.
     dropped_files: dict[str, str] = field(default_factory=dict)
+    #: The keys and files that a reader of the weights alone did not open, and whether each is the optimizer's.
+    unopened: dict[str, bool] = field(default_factory=dict)
     #: The earlier names that each new name stands for.
     origins: dict[str, tuple[str, ...]] = field(default_factory=dict)
 

@@ -2,11 +2,13 @@
 
 import json
 import random
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import shardflow
@@ -19,13 +21,14 @@ from shardflow.conversion.account.folding import Line, entries
 from shardflow.formats.dcp import writer as dcp_writer
 from shardflow.formats.hub import writer as hub_writer
 from shardflow.transforms.renaming import Origin, renamed
-from tests.support import cases, dcp
+from tests.support import cases, dcp, megatron, rank_files
 from tests.support.paths import TESTS
 
 ZERO2, ZERO3 = "z2_bf16_dp2_frozen_buffers", "z3_bf16_dp3_frozen_buffers"
 TARGETS = [
     (shardflow.export, {}),
     (shardflow.export, {"with_optimizer": True}),
+    (shardflow.reshape, {"dp": 2}),
     (shardflow.reshape, {"format": "dcp"}),
     (shardflow.reshape, {"format": "deepspeed", "dp": 3}),
     (shardflow.reshape, {"format": "universal"}),
@@ -60,6 +63,25 @@ def with_stranger(format, folder, tensor, chance):
                 where = random.Random(seed).choice([saved, saved.get("module", saved.get("optimizer_state_dict"))])
                 (saved if where is None else where)["stranger"] = tensor
         return root
+    if format == "megatron":
+        root = shutil.copytree(megatron.CASES / "qwen2_tp2_fully_reshardable" / "checkpoint", folder / "source")
+        key = chance.choice(["stranger", "decoder.stranger", "optimizer.stranger", "optimizer.state.stranger.weight"])
+        dcp.add_tensor(root / "iter_0000003", key, tensor)
+        return root
+    if format == "verl":
+        root = shutil.copytree(rank_files.actor_of(rank_files.FSDP2), folder / "source")
+        for path in root.glob(chance.choice(["model_*.pt", "optim_*.pt", "extra_state_*.pt"])):
+            torch.save(torch.load(path, weights_only=False) | {"stranger": tensor}, path)
+        return root
+    if format == "safetensors_shards":
+        root = shutil.copytree(
+            rank_files.CASES / "titan_qwen3_moe_hf_shards/checkpoint/step-3/sharded", folder / "source"
+        )
+        with safe_open(path := chance.choice(sorted(root.iterdir())), "pt") as file:
+            held, metadata = {name: file.get_tensor(name).clone() for name in list(file.keys())}, file.metadata()
+        offsets = json.loads(metadata["DCP_SHARDING_INFO"]) | {"stranger": {"saved_offsets": [0]}}
+        save_file(held | {"stranger": tensor}, path, metadata | {"DCP_SHARDING_INFO": json.dumps(offsets)})
+        return root
     if format == "safetensors":
         save_file(linear() | {"stranger": tensor}, folder / "model.safetensors")
         return folder / "model.safetensors"
@@ -72,7 +94,9 @@ def with_stranger(format, folder, tensor, chance):
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 3))])
-@pytest.mark.parametrize("format", ["zero2", "zero3", "universal", "dcp", "torch", "safetensors"])
+@pytest.mark.parametrize(
+    "format", ["zero2", "zero3", "universal", "dcp", "torch", "safetensors", "megatron", "verl", "safetensors_shards"]
+)
 def test_an_unknown_tensor_is_carried_or_reported_or_refused(format, seed, tmp_path):
     chance = random.Random(f"{format} {seed}")
     tensor = torch.tensor([chance.random() for _ in range(chance.randint(3, 9))])
@@ -80,7 +104,7 @@ def test_an_unknown_tensor_is_carried_or_reported_or_refused(format, seed, tmp_p
     for number, (verb, options) in enumerate(TARGETS):
         try:
             result = verb(source, tmp_path / str(number), **options)
-        except shardflow.CheckpointError:
+        except (shardflow.CheckpointError, shardflow.UsageError):
             assert not (tmp_path / str(number)).exists()
             continue
         converted += 1
@@ -89,6 +113,22 @@ def test_an_unknown_tensor_is_carried_or_reported_or_refused(format, seed, tmp_p
         assert (fates(result, "stranger"), held) in [({"carried"}, len(tensor)), ({"dropped"}, 0)], options
         assert held or result.left_out
     assert converted
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (megatron.CASES / "qwen3_dp3_buckets/checkpoint", {}),
+        (megatron.CASES / "legacy_qwen2_tp2_pp2/checkpoint", {}),
+        (rank_files.actor_of(rank_files.FLAT), {}),
+        (rank_files.actor_of(rank_files.FLAT), {"working_weights": True}),
+        (cases.root_of(ZERO2), {"working_weights": True}),
+    ],
+)
+def test_an_optimizer_that_an_export_does_not_open_is_said_to_be_left_out(source, options, tmp_path):
+    assert "optim" in " ".join(shardflow.export(source, tmp_path, **options).left_out)
+    found = shardflow.verify(source, tmp_path)
+    assert any(one.tensor and re.search("optim|exp_avg", one.name) for one in found.not_compared)
 
 
 @pytest.mark.parametrize("case", [ZERO2, ZERO3, "llama_autotp_z1_bf16_tp2_dp2"])

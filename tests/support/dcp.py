@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import pickle
+import shutil
 import warnings
 
 import torch
@@ -38,6 +39,18 @@ def edited_metadata(folder):
     metadata = pickle.loads((folder / ".metadata").read_bytes())
     yield metadata
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def add_tensor(folder, key, tensor):
+    """Give a saved checkpoint one more key, in a file of its own."""
+    extra = save({key: tensor}, folder.with_name("extra"))
+    added = pickle.loads((extra / ".metadata").read_bytes())
+    (extra / "__0_0.distcp").rename(folder / "__0_9.distcp")
+    shutil.rmtree(extra)
+    with edited_metadata(folder) as metadata:
+        metadata.state_dict_metadata |= added.state_dict_metadata
+        for index, place in added.storage_data.items():
+            metadata.storage_data[index] = dataclasses.replace(place, relative_path="__0_9.distcp")
 
 
 def save_in_boxes(tensor, boxes, folder):

@@ -41,7 +41,8 @@ def file_lines(checkpoint: Checkpoint, layout: Layout, given: Store, root: Store
         beside += listing.files
     elif not checkpoint.tag:
         beside += _listing(root).files
-    for path in sorted(set(beside) - read, key=natural_key):
+    unopened = {path.removeprefix(f"{checkpoint.tag}/") for path in checkpoint.account.unopened}
+    for path in sorted(set(beside) - read - unopened - checkpoint.account.unopened.keys(), key=natural_key):
         name = posixpath.basename(path)
         if checkpoint.format in _GATHERING_FORMATS and _WHOLE_MODEL.fullmatch(path):
             yield Line(path, "dropped", _GATHERED, topic=path)

@@ -24,6 +24,7 @@ NO_PLACE = "the target's format has no place for it"
 UNUSED = "the reader of the source's format has no use for it"
 _WEIGHTS_ONLY = "an export holds only the model's tensors"
 _NO_OPTIMIZER = "an export holds the optimizer only with --with-optimizer"
+_NOT_OPENED = "this job reads only the weights"
 _WORKING_COPY = "it is a working copy, and its master is used in its place"
 _PADDING = "its vocabulary padding is removed"
 _PER_RANK = "it differs from rank to rank, and not every rank's is written"
@@ -56,7 +57,13 @@ class Keys:
     def lines(self, folder: str) -> list[Line]:
         """Only the source files under `folder` are this checkpoint's, where several share their sources."""
         known = [*self._of_model(), *self._of_values()]
+        known += self._of_unopened()
         return [*known, *self._of_other_keys({line.key for line in known}), *self._of_other_records(folder)]
+
+    def _of_unopened(self) -> Iterator[Line]:
+        for key, is_optimizer in self._account.unopened.items():
+            reason = self._no_optimizer if is_optimizer else _WEIGHTS_ONLY * self._is_export
+            yield Line(key, "dropped", reason or _NOT_OPENED, topic=_OPTIMIZER if is_optimizer else _TRAINER)
 
     def _of_model(self) -> Iterator[Line]:
         checkpoint, fates = self._checkpoint, {}

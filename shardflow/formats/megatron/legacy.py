@@ -97,7 +97,10 @@ def read_legacy(checkpoint: Checkpoint, root: Store, files: Files, weights_only:
         checkpoint.account.hold({"rng_state": rank.content.get("rng_state")})
     checkpoint.account.drop(["rng_state"], "only Megatron's legacy format can hold it, on the same ranks")
     _join_weights(checkpoint, saved, ranks)
-    if saved.optimizer and not weights_only:
+    if saved.optimizer and weights_only:
+        apart = [file.path for one in listings.values() if (file := one.files.get(_OPTIMIZER_FILE))]
+        checkpoint.account.unopened = dict.fromkeys(["optimizer", *apart], True)
+    elif saved.optimizer:
         saved.is_plain = not saved.architecture.get("use_distributed_optimizer")
         if not saved.is_plain and any(_OPTIMIZER_FILE in listing.files for listing in listings.values()):
             for rank, buffers in zip(ranks, open_all(_OPTIMIZER_FILE, list(places)).values(), strict=True):

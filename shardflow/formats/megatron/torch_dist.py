@@ -47,6 +47,7 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
         for key, item in metadata.items.items()
         if not weights_only or key == _COMMON_KEY or (item.dtype and not _OPTIMIZER.match(key))
     }
+    checkpoint.account.unopened = {key: bool(_OPTIMIZER.match(key)) for key in metadata.items if key not in items}
     by_path = Listing({file.path: file for file in files.listing.files.values()})
     archives = open_chunks(root, by_path, Metadata(items), checkpoint.sources)
     objects = {key: _value(key, item, archives, checkpoint) for key, item in items.items() if not item.dtype}

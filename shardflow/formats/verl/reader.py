@@ -89,6 +89,9 @@ class _RoleReader:
         )
         own = [file.path for files in self._files.values() for file in files]
         own += [file.path for name, file in listing.files.items() if file_names.VERL_FILE.fullmatch(name)]
+        for name, file in listing.files.items():
+            if (parsed := file_names.parse(name)) and parsed.kind not in kinds:
+                self._checkpoint.account.unopened[file.path] = parsed.kind == OPTIMIZER
         self._checkpoint.side_files = list(map(_source, files_under(root, folder, listing, own)))
 
     def read(self) -> Checkpoint[Saved]:
@@ -179,6 +182,10 @@ class _RoleReader:
 
     def _add_optimizer(self, ranks: Sequence[Any], urls: Sequence[str], model: Model) -> None:
         checkpoint = self._checkpoint
+        for rank in filter(lambda rank: isinstance(rank, dict), ranks):
+            others = {f"optimizer.{key}": value for key, value in rank.items() if key not in ("state", "param_groups")}
+            checkpoint.account.hold(others)
+            checkpoint.account.drop(others, "it is no part of the state of torch's optimizers")
         try:
             named = name_states(ranks, urls, model, self._options.param_groups)
         except UnsupportedError as reason:

@@ -74,7 +74,7 @@ def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoin
         checkpoint.side_files = side_files
         checkpoint.warnings += [sequence_parallel.RENAMED] * by_sequence
         attach_rules(checkpoint, root, options.rules)
-        list_keys(checkpoint, archives, optimizers)
+        list_keys(checkpoint, archives, optimizers, found.optimizer_files)
         return checkpoint
 
     pipeline, experts = _gather_modules(root, found, sources, topology, ranks, options)
@@ -87,7 +87,7 @@ def _read(root: Store, found: Found, options: RankOptions) -> DeepSpeedCheckpoin
     for rank in read if experts.counts else ():
         expert_files.check_placement(rank, experts, root)
     join_ranks(whole, root, options.rules)
-    list_keys(whole, archives, optimizers)
+    list_keys(whole, archives, optimizers, found.optimizer_files)
     return whole
 
 
