@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import shardflow
 from shardflow.cli.verify import show
-from tests.support import cases, damage, dcp
+from tests.support import cases, damage, dcp, megatron, rank_files
 from tests.support.cases import edited, model_file, optimizer_file, root_of
 
 
@@ -93,6 +93,28 @@ def test_any_one_changed_value_of_a_state_dict_differs(save, count, tmp_path):
         assert not report(original, save(changed(state, path, choose), tmp_path / str(number))).equal, path
     more = save(state | {"unknown": {"table": torch.ones(3)}}, tmp_path / "more")
     assert names(answer(original, more).differences) == ["unknown.table"]
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "original",
+    [
+        megatron.CASES / "qwen3_moe_ep2_dp2/checkpoint",
+        megatron.CASES / "legacy_qwen2_tp2_pp2/checkpoint",
+        rank_files.actor_of(rank_files.FLAT),
+        rank_files.actor_of(rank_files.FSDP2),
+        rank_files.CASES / "titan_qwen3_moe_hf_shards/checkpoint/step-3/sharded",
+    ],
+    ids=["megatron", "megatron-legacy", "fsdp1", "fsdp2", "safetensors_shards"],
+)
+def test_any_one_changed_value_in_the_ranks_files_is_noticed(original, count, tmp_path):
+    twin = shutil.copytree(original, tmp_path / "twin")
+    assert answer(original, twin).equal
+    places = list(damage.stored_values(twin))
+    for place in random.Random(0).sample(places, min(count, len(places))):
+        with damage.changed_value(*place), pytest.raises(shardflow.CheckpointError) as noticed:
+            shardflow.verify(original, twin)
+        assert "CRC" not in str(noticed.value)
 
 
 def test_any_one_changed_value_of_an_export_differs(tmp_path):
