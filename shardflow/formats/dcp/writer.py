@@ -2,31 +2,24 @@
 
 import functools
 import posixpath
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, cast
 
-from shardflow.checkpoint.boxes import ceil_div
 from shardflow.checkpoint.layout import LayoutBuilder
 from shardflow.checkpoint.leaves import Leaf, Leaves, dotted
 from shardflow.checkpoint.merging import KeyPath
-from shardflow.checkpoint.model import Checkpoint, Role, Sources, Tensor
+from shardflow.checkpoint.model import Checkpoint, Role, Sources
 from shardflow.checkpoint.output import Output, Superseded
-from shardflow.checkpoint.values import as_view
-from shardflow.containers.dcp.data_files import DataFiles
-from shardflow.containers.dcp.metadata import METADATA, Chunk, Item, Metadata, pickle_metadata
-from shardflow.containers.stored import Stored, add_leaves
+from shardflow.containers.dcp.metadata import METADATA, pickle_metadata
+from shardflow.containers.dcp.writer import add_data
+from shardflow.containers.stored import add_leaves
 from shardflow.errors import CheckpointError, UsageError
+from shardflow.formats.state_dict.data_loader import SKIP_LOADER, loader_ranks
 from shardflow.formats.state_dict.training_state import settings_for_torch, step_as_tensor, step_of
 from shardflow.options.formats import Reading, Reshape
-from shardflow.text import MIB, counted, format_path, some
+from shardflow.text import counted, format_path, some
 from shardflow.transforms.renaming import unpadded
 from shardflow.transforms.schedule_free import in_eval_mode
-
-#: Every rank of the resuming job unpickles all chunks' metadata, so beyond this neighbouring ranks share a chunk.
-_MAX_CHUNKS = 100_000
-_FILE_BYTES = 128 * MIB
-_USUAL_FILE_COUNT = 1024
 
 
 def lay_out_dcp(source: Checkpoint, target: Reshape, reading: Reading) -> Output:
@@ -64,8 +57,12 @@ def _lay_out(source: Checkpoint, target: Reshape, reading: Reading) -> Output:
     else:
         leaves = _leaves(source, target, output)
     ranks = target.dp or source.topology.dp
-    metadata = _add_data(builder, source, leaves, ranks, output)
-    metadata.roles = {tensor.name: tensor.role for tensor in source.with_role(Role.FROZEN, Role.BUFFER)}
+    metadata = add_data(builder, source, leaves, ranks, output)
+    if target.dp and (saved := loader_ranks(source)) not in (None, target.dp):
+        output.warnings.append(
+            f"torchtitan's data loader stays as it was saved, for DP {saved}. At another size the job needs "
+            f"{SKIP_LOADER}, and reads its data from the start. --format torchtitan writes a loader for the new size."
+        )
     side_files = {file.path.removeprefix(f"{source.tag}/"): file for file in source.side_files}
     for path, file in side_files.items():
         if not posixpath.basename(path).startswith("zero_to_"):  # DeepSpeed's scripts for its own layout.
@@ -153,36 +150,3 @@ def _flattened(key: str, leaf: Leaf) -> Leaves:
     except CheckpointError:
         return {key: leaf}
     return {key: flat[dotted(leaf.path)]} if dotted(leaf.path) in flat else flat
-
-
-def _add_data(builder: LayoutBuilder, source: Checkpoint, leaves: Leaves, ranks: int, output: Output) -> Metadata:
-    tensors = {key: tensor for key, leaf in leaves.items() if (tensor := _as_tensor(key, leaf.value))}
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    files = DataFiles(builder, max(_FILE_BYTES, total // _USUAL_FILE_COUNT))
-    ways = ceil_div(ranks, ceil_div(ranks * max(len(tensors), 1), _MAX_CHUNKS))
-    if ways < ranks:
-        output.notes.append(f"Tensors are cut {ways:,} ways, to keep {METADATA} small. Any number of ranks loads them.")
-    buffers = {tensor.pieces for tensor in source.with_role(Role.BUFFER)}
-    metadata = Metadata()
-    written: dict[Hashable, list[Chunk]] = {}
-    for key, (path, value) in leaves.items():
-        tensor = tensors.get(key)
-        if tensor is not None:
-            place = tensor.dtype, tensor.shape, tensor.pieces  # Tied names share their chunks.
-            if place not in written:
-                written[place] = files.add_tensor(tensor, 1 if tensor.pieces in buffers else ways)
-            metadata.items[key] = Item(path, tensor.dtype, tensor.shape, written[place])
-        elif isinstance(value, Stored):
-            chunk = Chunk((0,) * len(value.shape), value.shape, files.add_value(value.record))
-            metadata.items[key] = Item(path, value.dtype, value.shape, [chunk])
-        else:
-            metadata.items[key] = Item(path, None, (), [Chunk((), (), files.add_value(value, source.pickle_protocol))])
-    return metadata
-
-
-def _as_tensor(key: str, value: Any) -> Tensor | None:
-    """Return the tensor to copy, or None for any other value and for a single number that is already in memory."""
-    if not isinstance(value, Stored):
-        return value if isinstance(value, Tensor) else None
-    view = as_view(value.record)
-    return None if view and view.numel == 1 and view.storage.data else value.named(key, Role.OPAQUE)
