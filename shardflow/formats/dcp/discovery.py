@@ -25,6 +25,8 @@ class Found:
     #: One file for each folder, or one for each rank where the job saved without collectives.
     metadata: list[Entry]
     tag: str = ""
+    #: How the folder was chosen, if there were others.
+    warnings: tuple[str, ...] = ()
 
 
 def shows(listing: Listing) -> bool:

@@ -1,5 +1,6 @@
 """PyTorch Distributed Checkpoint as a format. Its reader and writer are imported only when they are used."""
 
+import dataclasses
 import re
 from collections.abc import Collection
 from typing import Literal
@@ -8,12 +9,13 @@ from shardflow.checkpoint.file_names import FileNames
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.checkpoint.output import Output
 from shardflow.containers.dcp.metadata import METADATA
-from shardflow.formats.dcp import discovery
+from shardflow.formats.dcp import discovery, steps
 from shardflow.formats.options import ReadOptions, WriteOptions
 from shardflow.formats.protocol import Found, Place, WritableFormat
 from shardflow.formats.state_dict import STATE_DICT_OPTIONS
+from shardflow.formats.state_dict.fused import fused_names
 from shardflow.options.formats import Reshape
-from shardflow.storage.base import Listing
+from shardflow.storage.base import Listing, Store
 
 
 class _Names(FileNames):
@@ -29,10 +31,17 @@ class Dcp(WritableFormat):
     options = STATE_DICT_OPTIONS | {"dp", "model_prefix", "optimizer_prefix"}
     verb: Literal["export", "reshape"] = "reshape"
 
+    def detect_above(self, store: Store, listing: Listing, tag: str | None) -> bool:
+        return steps.find_steps(store, listing, tag) is not None
+
     def detect(self, listing: Listing) -> bool:
         return discovery.shows(listing)
 
     def discover(self, place: Place) -> Found:
+        if run := steps.find_steps(place.store, place.listing, place.name):
+            folder, warnings = steps.choose_step(run, place.name)
+            files = discovery.discover(folder, folder.list_folder())
+            return Found(self, folder, "", dataclasses.replace(files, warnings=warnings))
         return Found(self, place.store, "", discovery.discover(place.store, place.listing))
 
     def read(self, found: Found, options: ReadOptions) -> Checkpoint:
@@ -41,6 +50,9 @@ class Dcp(WritableFormat):
         return read_checkpoint(found.root, found.files, options)
 
     def lay_out(self, checkpoint: Checkpoint, options: WriteOptions[Reshape]) -> Output:
+        from shardflow.formats.dcp.reader import without_fused_optimizer
         from shardflow.formats.dcp.writer import lay_out_dcp
 
+        if checkpoint.format == self.name and fused_names(checkpoint) and not options.reading.param_groups:
+            checkpoint = without_fused_optimizer(checkpoint, options)
         return lay_out_dcp(checkpoint, options.target, options.reading)

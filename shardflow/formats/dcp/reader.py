@@ -1,6 +1,7 @@
 """Reads a DCP checkpoint's metadata and its chunks' headers into the model."""
 
 import posixpath
+from typing import cast
 
 from shardflow.checkpoint.leaves import Leaf, Leaves
 from shardflow.checkpoint.model import Checkpoint, SourceFile, Sources
@@ -12,9 +13,10 @@ from shardflow.containers.read_errors import read_all, refuse
 from shardflow.containers.stored import add_leaves
 from shardflow.errors import CheckpointError
 from shardflow.formats.dcp.discovery import DATA_FILE, Found
-from shardflow.formats.options import ReadOptions
+from shardflow.formats.options import ReadOptions, WriteOptions
 from shardflow.formats.side_files import is_side_file
 from shardflow.formats.state_dict.reader import read_state_dict
+from shardflow.options.formats import Reshape
 from shardflow.storage.base import Store
 from shardflow.text import some
 
@@ -29,6 +31,7 @@ def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> Checkpoi
     topology = Topology(dp=max(ranks, default=0) + 1)
     leaves: Leaves = {}
     checkpoint = Checkpoint(format="dcp", url=root.url(), topology=topology, sources=sources, native=leaves)
+    checkpoint.warnings += found.warnings
     _add_leaves(checkpoint, metadata, archives)
     read_state_dict(checkpoint, leaves, root, options, metadata.roles)
     read = {file.path for file in sources.files}
@@ -38,6 +41,22 @@ def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> Checkpoi
         if is_side_file(name) and name not in read and not name.endswith((".distcp", METADATA))
     ]
     return checkpoint
+
+
+def without_fused_optimizer(source: Checkpoint, options: WriteOptions[Reshape]) -> Checkpoint:
+    """Sort the keys again as the first release did, whose copies of such checkpoints are right and keep their bytes."""
+    result = Checkpoint(
+        format=source.format,
+        url=source.url,
+        topology=source.topology,
+        sources=source.sources,
+        native=source.native,
+        side_files=source.side_files,
+        pickle_protocol=source.pickle_protocol,
+    )
+    reading = ReadOptions(options.reading, options.storage_options, weights_only=True)
+    read_state_dict(result, cast(Leaves, source.native), options.root, reading)
+    return result
 
 
 def _join(root: Store, parts: list[Metadata]) -> Metadata:

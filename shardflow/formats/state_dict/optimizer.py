@@ -8,6 +8,7 @@ from shardflow.checkpoint.model import Checkpoint, ParameterGroup, Role, Tensor
 from shardflow.checkpoint.values import same
 from shardflow.containers.stored import Stored
 from shardflow.errors import UsageError
+from shardflow.formats.state_dict.fused import shape_of
 from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.text import some
 
@@ -20,10 +21,14 @@ class _Unreadable(Exception):
     """Why the optimizer cannot be used. The weights still can."""
 
 
-def read_optimizer(checkpoint: Checkpoint, saved: Mapping[str, Any], given: GivenGroups | None) -> bool:
+def read_optimizer(
+    checkpoint: Checkpoint, saved: Mapping[str, Any], given: GivenGroups | None, with_fused: bool = True
+) -> bool:
     """Add an optimizer to the checkpoint, and return whether it could be read. `saved` has its dotted keys."""
     try:
         groups, names = _groups(checkpoint, saved, given)
+        if not with_fused and not checkpoint.module.keys() >= set(names.values()):
+            raise _Unreadable("it holds the query, key and value as one parameter. An export needs --with-optimizer.")
         states, scalars = _states(checkpoint, saved, names)
     except _Unreadable as reason:
         checkpoint.optimizer_problem = f"The optimizer in {checkpoint.url} cannot be read: {reason}"
@@ -57,7 +62,7 @@ def _groups(
     if any(type(key) is int for group in keys for key in group):
         names = _names_of_positions(keys, [settings.pop("param_names", None) for settings in listed], given)
     everyone = [name for group in names for name in group]
-    if unknown := [name for name in everyone if not isinstance(checkpoint.module.get(name), Stored)]:
+    if unknown := [name for name in everyone if shape_of(name, checkpoint.module) is None]:
         raise _Unreadable(
             f"it names parameters that the model lacks: {some(unknown, 3)}. "
             "If the model is under another key, name that with --source-model-prefix."
@@ -107,7 +112,7 @@ def _states(
         if not key.startswith("state.") or owner not in names:
             raise _Unreadable(f"{key} is not the state of one of its parameters. The weights alone can be exported.")
         name = names[owner]
-        if isinstance(value, Stored) and value.shape == checkpoint.module[name].shape and state != "step":
+        if isinstance(value, Stored) and value.shape == shape_of(name, checkpoint.module) and state != "step":
             states.append(value.named(name, Role.STATE, state))
         else:
             scalars[name][state] = _inert(value, f"the {state} of {name}")

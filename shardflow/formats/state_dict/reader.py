@@ -17,6 +17,7 @@ def read_state_dict(
 
     A leaf's value is a `Stored` tensor that points into the checkpoint's sources, or an inert value.
     """
-    sort_state(checkpoint, leaves, options.reading, options.param_groups)
+    # The first release could not read fused moments. A job without them keeps its roles, and so its fingerprint.
+    sort_state(checkpoint, leaves, options.reading, options.param_groups, with_fused=not options.weights_only)
     recorded = {name: role for name, role in (roles or {}).items() if name in checkpoint.module}
     add_model(checkpoint, options.reading, root, recorded, options.param_groups)

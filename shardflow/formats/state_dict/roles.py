@@ -9,6 +9,7 @@ from shardflow.checkpoint.model import Checkpoint, Role, Sources
 from shardflow.containers.stored import Stored
 from shardflow.errors import CheckpointError
 from shardflow.formats.sampling import SAMPLE_BYTES, sample
+from shardflow.formats.state_dict.fused import weights_of
 from shardflow.formats.state_dict.groups import regroup
 from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.formats.state_dict.placeholders import find_placeholders
@@ -34,6 +35,7 @@ def add_model(
         roles |= dict.fromkeys(_matching(checkpoint, option, patterns, list(stored)), role)
     with_state = {tensor.name for tensor in checkpoint.with_role(Role.STATE)}
     with_state |= {name for name, scalars in checkpoint.scalars.items() if scalars}
+    with_state = {part for name in with_state for part in weights_of(name, stored)}
     if trained := [name for name in roles if name in with_state]:
         raise CheckpointError(
             f"{checkpoint.url} has optimizer state for {some(trained)}, so they are neither frozen nor buffers."
@@ -44,9 +46,9 @@ def add_model(
         group.names = [name for name in group.names if name not in roles and name not in checkpoint.aliases]
     masters = {name for group in checkpoint.groups for name in group.names}
     checkpoint.scalars = {name: scalars for name, scalars in checkpoint.scalars.items() if name in masters}
-    all_sharded = any(stored[name].sharded for name in masters) and all(
-        stored[name].sharded or stored[name].shape[:1] <= (1,) for name in masters
-    )
+    unsplit = [stored[name] for name in masters if name in stored]  # A fused weight is gathered before it is split.
+    all_sharded = any(one.sharded for one in unsplit) and all(one.sharded or one.shape[:1] <= (1,) for one in unsplit)
+    masters = {part for name in masters for part in weights_of(name, stored)}
 
     def role_of(name: str, tensor: Stored) -> Role:
         if name in masters:

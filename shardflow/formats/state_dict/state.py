@@ -33,7 +33,9 @@ _PIECE = re.compile(r"/shard_[0-9.]+_[0-9.]+")
 _STEP_KEYS = ("global_steps", "global_step", "step", "train_state.step", "iteration")
 
 
-def sort_state(checkpoint: Checkpoint, leaves: Leaves, reading: Reading, given: GivenGroups | None) -> bool:
+def sort_state(
+    checkpoint: Checkpoint, leaves: Leaves, reading: Reading, given: GivenGroups | None, with_fused: bool = True
+) -> bool:
     """Fill in `module`, the optimizer and `training`. Return whether an optimizer was saved, even an unreadable one."""
     checkpoint.account.hold({key: leaf.value for key, leaf in leaves.items()})
     take_all = reading.source_model_prefix == "" and reading.source_optimizer_prefix is None
@@ -65,7 +67,7 @@ def sort_state(checkpoint: Checkpoint, leaves: Leaves, reading: Reading, given: 
         )
     elif optimizers:
         saved = {key.removeprefix(optimizers[0]): leaf.value for key, leaf in leaves.items() if key not in rest}
-        if read_optimizer(checkpoint, saved, given):
+        if read_optimizer(checkpoint, saved, given, with_fused):
             used |= leaves.keys() - rest.keys()
     values = checkpoint.training.values = {key: leaf for key, leaf in leaves.items() if key not in used}
     _note_other_tensors(checkpoint, prefix, (leaf for key, leaf in values.items() if key in rest))
