@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardflow.errors import CheckpointError, UsageError
@@ -47,7 +47,7 @@ class Evidence:
     @classmethod
     def of(cls, url: str, run: Recorded, given: Document | None) -> "Evidence":
         values = with_flat_rope(with_underscores(given.data)) if given else {}
-        run = Recorded(run.args, run.has_configs, with_flat_rope(run.config))
+        run = replace(run, config=with_flat_rope(run.config))
         return cls(url, run, values, given.name if given else "")
 
     def scope(self) -> dict[str, Any]:
@@ -127,6 +127,8 @@ def _optional_entries(
     recorded = {}
     for name in (*family.optional, *TOKEN_IDS):
         stated, run = evidence.stated(name), evaluate(naming.fields.get(name, "none"), scope)
+        if run is None and evidence.run.dump:
+            run = evidence.run.config.get(name)
         if stated is None and run is not None:
             scope[name] = recorded[name] = run
         elif stated is not None:
@@ -167,7 +169,7 @@ def _claims(
     claims = {
         _GIVEN: direct if direct is not None else given if given != run else None,
         _RUN: run,
-        "config.json": under_any_name(evidence.run.config),
+        evidence.run.dump or "config.json": under_any_name(evidence.run.config),
         _TENSORS: field.from_tensors and evaluate(field.from_tensors, scope),
     }
     return ((origin, value) for origin, value in claims.items() if value is not None)

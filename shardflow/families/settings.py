@@ -6,6 +6,8 @@ from typing import Any
 
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.errors import CheckpointError
+from shardflow.families.job_config import find_job_config
+from shardflow.families.signs import sign_in
 from shardflow.storage.base import Store
 from shardflow.text import decode_text, json_object
 
@@ -17,6 +19,8 @@ class Recorded:
     has_configs: bool
     #: The config.json of transformers that lies beside the checkpoint.
     config: dict[str, Any]
+    #: The address of torchtitan's dumped config, if `config` was worked out from that.
+    dump: str = ""
 
 
 def recorded(checkpoint: Checkpoint, root: Store) -> Recorded:
@@ -39,7 +43,10 @@ def recorded(checkpoint: Checkpoint, root: Store) -> Recorded:
             ) from error
         args |= with_underscores(content) if isinstance(content, dict) else {}
     args |= checkpoint.architecture
-    return Recorded(args, bool(configs), config_beside(checkpoint, root))
+    config, sign = config_beside(checkpoint, root), sign_in(checkpoint.state_dict())
+    if sign and sign.naming == "torchtitan" and (dump := find_job_config(root)):
+        return Recorded(args, bool(configs), config | dump.config, dump.url)
+    return Recorded(args, bool(configs), config)
 
 
 def config_beside(checkpoint: Checkpoint, root: Store) -> dict[str, Any]:

@@ -57,6 +57,8 @@ def translate(selected: Checkpoint, whole: Checkpoint, root: Store, request: Req
     warnings: list[str] = []
     family = None if request.hf.lower() == "auto" else load_family(request.hf, request.storage_options)
     evidence = Evidence.of(whole.url, recorded(whole, root), request.model_config)
+    if evidence.run.dump:
+        notes.append(f"The model's settings are read from {evidence.run.dump}.")
     if request.hf.lower() == "auto":
         family = choose_family(selected, evidence, request.values, notes)
     _refuse_renamed_layout(selected, whole, family)
