@@ -3,6 +3,7 @@
 format_version: 1
 framework: torchtitan
 layer: layers.{i}.
+spelling: 1 if (target.version | default('') | string)[:3] == '0.2' else 0
 lists_tied_head: true
 carries_config: true
 fields: {hidden_act: "'silu'"}
@@ -37,7 +38,7 @@ blocks:
     tensors:
       - stored: '{layer}attention.qkv_linear.wqkv.*'
         role: optimizer
-        written: &is_fused not target.split_qkv | default(false)
+        written: &is_fused not target.split_qkv | default(false) and (target.version | default('') | string)[:3] != '0.2'
         parts: [query, key, value]
         steps: [{split: 0, groups: num_key_value_heads}, {unpair_rotary: head_dim, only: [query, key]}]
       - stored: &wq ['{layer}attention.qkv_linear.wq.*', '{layer}attention.wq.*']
@@ -48,6 +49,10 @@ blocks:
         steps: [{unpair_rotary: head_dim}]
       - &wv {stored: ['{layer}attention.qkv_linear.wv.*', '{layer}attention.wv.*'], parts: value}
       - &wo {stored: '{layer}attention.wo.*', parts: attention_output}
+    require_to_write: &without_bias
+      - that: not attention_bias or config.model_type == 'gpt_oss'
+        warn: true
+        else: the attention has biases, which torchtitan's own flavors of this model lack and pass over in silence
 
   qk_norm:
     tensors:
@@ -149,5 +154,6 @@ families:
           - {stored: *wk, parts: key}
           - *wv
           - *wo
+        require_to_write: *without_bias
   qwen3_moe: *rotates_halves
   gpt_oss: *rotates_halves

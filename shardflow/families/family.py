@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardflow.families.expressions import evaluate
 from shardflow.families.schema import ConfigField, Requirement, Role, StepEntry
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -93,6 +94,8 @@ class Naming:
     first_layer: int = 0
     tied: str | None = None
     lists_tied_head: bool = False
+    #: A formula for which of a rule's stored names is written. A rule with fewer writes its last.
+    spelling: str = "0"
     fields: dict[str, str] = field(default_factory=dict)
     hints: dict[str, str] = field(default_factory=dict)
     require: list[Requirement] = field(default_factory=list)
@@ -101,6 +104,9 @@ class Naming:
     require_to_write: list[Requirement] = field(default_factory=list)
     #: The run's settings that reading uses.
     settings_read: set[str] = field(default_factory=set)
+
+    def written_name(self, stored: list[str], scope: Mapping[str, Any]) -> str:
+        return stored[min(int(evaluate(self.spelling, scope) or 0), len(stored) - 1)]
 
 
 @dataclass

@@ -96,7 +96,7 @@ def stored_tensors(naming: Naming, role: Role, counts: Indices, scope: Mapping[s
     """Every tensor that the naming could write, rule by rule. Several may hold the same part."""
     for rule in naming.rules:
         if rule.role in (None, role) and evaluate(rule.when, scope):
-            template = rule.stored[0]
+            template = naming.written_name(rule.stored, scope)
             if rule.number:
                 template = template.replace("{n}", str(evaluate_size(rule.number, scope, least=0)))
             layers = range(max(counts["layer"], 1))

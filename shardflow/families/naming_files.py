@@ -62,6 +62,7 @@ def load_naming(document: Document, file: NamingFile, terms: Terms, is_hub: bool
     problems = dict(_settings_problems((), file, terms))
     problems |= _formula_problems(("tied",), [file.tied], terms)
     problems |= _formula_problems(("stacked",), [file.stacked.written] if file.stacked else [], terms.for_writing())
+    problems |= _formula_problems(("spelling",), [file.spelling], terms.for_writing())
     entries = {}
     for block, parts in terms.blocks.items():
         path: KeyPath = ("families", terms.family) * (block in special.blocks) + ("blocks", block)
@@ -107,6 +108,7 @@ def load_naming(document: Document, file: NamingFile, terms: Terms, is_hub: bool
         first_layer=file.first_layer,
         tied=file.tied,
         lists_tied_head=file.lists_tied_head,
+        spelling=file.spelling,
         fields=fields,
         hints={names[name]: hint for section in sections for name, hint in section.hints.items()},
         require=require,

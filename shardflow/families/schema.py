@@ -157,6 +157,8 @@ class NamingFile(RunSettings):
     first_layer: int = Field(0, ge=0)
     tied: Expression | None = None
     lists_tied_head: bool = False
+    #: Which of a rule's stored names is written, counted from 0.
+    spelling: Expression = "0"
     #: Stored names in the order of the model's parameters.
     order: list[str] = []
     blocks: dict[str, BlockEntry]

@@ -51,7 +51,8 @@ def write_model(
     states = _targets(naming, "optimizer", sizes) if any(rule.role for rule in naming.rules) else weights
     aliases = {}
     if model.config[TIED] and naming.lists_tied_head:
-        aliases[stored_name(model, naming, model.family.head)] = stored_name(model, naming, model.family.embedding)
+        written = dataclasses.replace(model, sizes=sizes)
+        aliases[stored_name(written, naming, model.family.head)] = stored_name(written, naming, model.family.embedding)
 
     weight_origins = origins(model.weights, weights)
     follows = states is weights and model.states is model.weights
@@ -113,7 +114,7 @@ def _zeros(naming: Naming, sizes: Sizes) -> Iterator[Tensor]:
         for i in layers[:1] if entry.is_stacked else layers:
             if evaluate(entry.written, {**sizes.scope, "i": i}):
                 shape = (len(layers),) * entry.is_stacked + (evaluate_size(entry.size, sizes.scope),)
-                name = filled(entry.stored[0], {"layer": i + naming.first_layer})
+                name = filled(naming.written_name(entry.stored, sizes.scope), {"layer": i + naming.first_layer})
                 yield Tensor(name, _BUFFER, "float32", shape, Computed())
 
 
