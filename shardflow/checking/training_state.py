@@ -12,6 +12,7 @@ from shardflow.checking.saved_values import LOSS_SCALER, Saved, flattened, saved
 from shardflow.checkpoint.leaves import dotted
 from shardflow.checkpoint.model import Checkpoint
 from shardflow.checkpoint.values import Record, as_json, as_number, same
+from shardflow.formats.state_dict.data_loader import loader_ranks
 from shardflow.formats.state_dict.training_state import step_of
 from shardflow.text import some
 
@@ -20,6 +21,7 @@ _ROLE = "training state"
 _LAYOUT = re.compile(
     r"args\.(\w*parallel_size|world_size|padded_vocab_size|\w*ckpt_format)|checkpoint_version|content_metadata\..*"
 )
+_PER_DP_RANK = re.compile(r"dataloader\.(world_size|dp_rank_\d+)|train_state\.ntokens_seen")
 _RANDOM = re.compile(r"(?i)(^|[^a-z])(rng|random_states?|rerun_state)([^a-z]|$)")
 
 
@@ -43,6 +45,8 @@ def _excuse(key: str, sides: tuple[Opened, Opened]) -> str | None:
         return "they differ, and only describe the layout"
     if _RANDOM.search(key) and sides[0].checkpoint.topology != sides[1].checkpoint.topology:
         return "they differ, as random states may between topologies"
+    if _PER_DP_RANK.fullmatch(key) and loader_ranks(sides[0].checkpoint) != loader_ranks(sides[1].checkpoint):
+        return "they differ, as torchtitan's data position and count of tokens do between data-parallel sizes"
     if key.startswith(f"{LOSS_SCALER}.") and any(side.is_result and not side.is_direct_result for side in sides):
         return "they differ, as a loss scaler does that has been through another format"
     return None

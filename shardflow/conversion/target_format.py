@@ -49,7 +49,8 @@ def _parallel_options(target: Reshape) -> list[str]:
 
 def _for_reshape(source: Checkpoint, target: Reshape) -> WritableFormat:
     """Return the source's own format, unless --format or an option that only DeepSpeed has says otherwise."""
-    own, parallel = source.format, _parallel_options(target)
+    takers = (name for name, format in registry.writable("reshape").items() if format.takes_over(source, target))
+    own, parallel = next(takers, source.format), _parallel_options(target)
     names_deepspeed = target.zero_stage or target.ds_config or (own == "universal" and (parallel or target.dp))
     if not (target.format or names_deepspeed or own in registry.writable("reshape")):
         raise UsageError(

@@ -12,11 +12,14 @@ from shardflow.checkpoint.model import Checkpoint, ParameterGroup, Role, Tensor
 from shardflow.checkpoint.output import Output
 from shardflow.checkpoint.topology import Topology
 from shardflow.conversion.model_config import CONFIG
+from shardflow.families.job_config import is_job_config, transformers_config
 from shardflow.families.model_types import differing_names
 from shardflow.families.signs import sign_in
 from shardflow.formats import registry
 from shardflow.formats.options import WriteOptions
 from shardflow.formats.protocol import WritableFormat
+from shardflow.formats.state_dict.data_loader import loader_ranks
+from shardflow.formats.state_dict.fused import fused_names
 from shardflow.formats.state_dict.groups import regroup
 from shardflow.formats.state_dict.param_groups import GivenGroups
 from shardflow.options.errors import flag_for
@@ -42,6 +45,8 @@ def given_config(options: Export | Reshape, storage_options: Mapping[str, Any]) 
     document = read_document(options.model_config, "--model-config", storage_options)
     if not isinstance(document.data, dict):
         raise document.error((), "--model-config must map fields to values, as a config.json does.")
+    if is_job_config(document.data):
+        return Document(document.name, transformers_config(document.data, document.name))
     return document
 
 
@@ -80,17 +85,27 @@ def translated(
 
 
 def needs_translation(checkpoint: Checkpoint, format: WritableFormat, target: Reshape) -> bool:
-    needed = naming_of(checkpoint) != format.naming if format.naming else bool(target.hf)
+    if format.naming:
+        needed = naming_of(checkpoint) != format.naming and not format.takes_over(checkpoint, target)
+        needed |= any(key in format.naming_settings for key in dict(target.format_settings))
+    else:
+        needed = bool(target.hf) or (format.name != checkpoint.format and _is_only_for_torchtitan(checkpoint, format))
     given = [flag_for(name) for name in ("hf", "model_config", "drop_expert_bias") if getattr(target, name)]
     if needed and not given and format.naming == "transformers" and naming_of(checkpoint) is None:
         # A training job holds these names already. Only with a config can they be told from the hub's.
         has_config = checkpoint.side_file(CONFIG) or "hf_config" in checkpoint.architecture
         return bool(has_config) and not any(".lora_" in name for name in checkpoint.state_dict())
-    if given and format.naming and checkpoint.format != format.name:
+    if given and format.naming and checkpoint.format != format.name and loader_ranks(checkpoint) is None:
         return True  # It has the names already, and the writer needs the settings that go with them.
     if given and not needed:
         checkpoint.warnings.append(f"{checkpoint.url} keeps its names, so nothing is translated by {some(given)}.")
     return needed
+
+
+def _is_only_for_torchtitan(checkpoint: Checkpoint, format: WritableFormat) -> bool:
+    """No other job fuses only the moments, and DeepSpeed needs an order of parameters that torchtitan lacks."""
+    lacks_order = format.name == "deepspeed" and not checkpoint.has_order and loader_ranks(checkpoint) is not None
+    return bool(fused_names(checkpoint)) or (lacks_order and naming_of(checkpoint) == "torchtitan")
 
 
 def lay_out_translated(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Reshape]) -> Output:
@@ -160,6 +175,8 @@ def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
 
 def warn_of_other_names(model: Checkpoint, config: Mapping[str, Any]) -> list[str]:
     """Return a warning if an export without --hf has other names than the same model has on the hub."""
+    if "model_type" in config and (sign := sign_in(all_names(model))):
+        return [f"The tensors keep {sign.layout}, which transformers cannot load. Pass --hf auto for the hub's."]
     if "model_type" not in config or not (names := differing_names(model, config)):
         return []
     return [

@@ -35,6 +35,8 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         given = settings, source.reading, found.root, source.options
         if isinstance(target, Export):
             return _export(checkpoint, format, WriteOptions(target, *given))
+        is_taken_over = not target.format and format.takes_over(checkpoint, target)
+        earlier = _in_own_format(checkpoint, found, source, target) if is_taken_over else None
         retyped = for_reshape(checkpoint, target, found.root)
         checkpoint = retyped.checkpoint
         adapters = take_adapters(checkpoint, found.root)
@@ -48,10 +50,21 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
             regroup_late(checkpoint, checkpoint.format, options)
             output = format.lay_out(checkpoint, options)
         output = with_adapters(output, adapters)
+        output.superseded = output.superseded or earlier
         output.notes[:0], output.warnings[:0] = retyped.notes, retyped.warnings
         if retyped.config and not is_translated:
             replace_config(output.layout, retyped.config)
         return output
+
+
+def _in_own_format(checkpoint: Checkpoint, found: Found, source: Source, target: Reshape) -> Superseded:
+    """The first release kept the source's format where another now takes the reshape over."""
+    sources = Sources(list(checkpoint.sources.files), list(checkpoint.sources.stripes))
+    untouched = replace(checkpoint, sources=sources, warnings=[], account=Account())
+    return Superseded(
+        functools.cache(lambda: lay_out(untouched, found, source, replace(target, format=checkpoint.format)).layout),
+        "An earlier release laid out this result, whose data loader's state is for the source's number of ranks.",
+    )
 
 
 def _export(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Export]) -> Output:

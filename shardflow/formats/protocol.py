@@ -12,6 +12,7 @@ from shardflow.checkpoint.output import Output
 from shardflow.errors import CheckpointError
 from shardflow.findings import Finding
 from shardflow.formats.options import NoSettings, ReadOptions, WriteOptions
+from shardflow.options.formats import Reshape
 from shardflow.storage.base import Entry, Listing, Store
 
 
@@ -156,6 +157,12 @@ class WritableFormat(Format, Protocol):
     verb: Literal["export", "reshape"]
     #: A dataclass with a field for each key that it takes in `format_settings`.
     settings: type = NoSettings
+    #: Those of the keys that change its naming. Giving one translates even a source that has the naming.
+    naming_settings: frozenset[str] = frozenset()
+
+    def takes_over(self, checkpoint: Checkpoint, target: Reshape) -> bool:
+        """Whether its framework saved the checkpoint in another format's files, and only it can do this reshape."""
+        return False
 
     @abstractmethod
     def lay_out(self, checkpoint: Checkpoint, options: WriteOptions[Any]) -> Output:

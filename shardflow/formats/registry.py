@@ -12,6 +12,7 @@ from shardflow.formats.megatron.format import Megatron
 from shardflow.formats.protocol import Format, Shape, WritableFormat
 from shardflow.formats.safetensors_shards.format import SafetensorsShards
 from shardflow.formats.side_files import RandomStateNames
+from shardflow.formats.torchtitan.format import Torchtitan
 from shardflow.formats.verl.format import Verl
 
 ENTRY_POINT_GROUP = "shardflow.formats"
@@ -47,6 +48,7 @@ def formats() -> dict[str, Format]:
         SafetensorsShards(),
         Safetensors(),
         Torch(),
+        Torchtitan(),
     ]
     ordered: list[Format] = []
     for format in (*built_in, *_plug_ins({format.name for format in built_in})):

@@ -210,9 +210,9 @@ class Resuming:
     #: Plug-ins add formats, so `conversion/request.py` checks the name.
     format: str | None = option(
         default=None,
-        help="The format to write.",
+        help="The format to write: deepspeed, universal, dcp, megatron, torchtitan or verl.",
         check=optional(checks.lowercase),
-        metavar="deepspeed|universal|dcp|megatron|verl",
+        metavar="NAME",
     )
     ds_config: OptionalAddress = option(
         default=None,
