@@ -61,4 +61,4 @@ def _side_files(side: Opened) -> dict[str, SourceFile]:
         if file.path not in read:
             path = file.path.removeprefix(f"{checkpoint.tag}/")
             found[f"./{path}" if path in found else path] = file
-    return found
+    return found | {f"../{path}": file for path, file in checkpoint.outer_files.items()}

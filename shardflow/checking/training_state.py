@@ -22,6 +22,7 @@ _LAYOUT = re.compile(
     r"args\.(\w*parallel_size|world_size|padded_vocab_size|\w*ckpt_format)|checkpoint_version|content_metadata\..*"
 )
 _PER_DP_RANK = re.compile(r"dataloader\.(world_size|dp_rank_\d+)|train_state\.ntokens_seen")
+_PER_GROUP = re.compile(r"lr_scheduler\.(base_lrs|_last_lr|lr_lambdas)")
 _RANDOM = re.compile(r"(?i)(^|[^a-z])(rng|random_states?|rerun_state)([^a-z]|$)")
 
 
@@ -47,6 +48,8 @@ def _excuse(key: str, sides: tuple[Opened, Opened]) -> str | None:
         return "they differ, as random states may between topologies"
     if _PER_DP_RANK.fullmatch(key) and loader_ranks(sides[0].checkpoint) != loader_ranks(sides[1].checkpoint):
         return "they differ, as torchtitan's data position and count of tokens do between data-parallel sizes"
+    if _PER_GROUP.fullmatch(key) and len(sides[0].checkpoint.groups) != len(sides[1].checkpoint.groups):
+        return "they have a value for each parameter group, and the numbers of groups differ"
     if key.startswith(f"{LOSS_SCALER}.") and any(side.is_result and not side.is_direct_result for side in sides):
         return "they differ, as a loss scaler does that has been through another format"
     return None
@@ -56,7 +59,8 @@ def _compare_other_ranks(pairing: Pairing) -> None:
     """A checkpoint's `values` are its first rank's. The others' have counterparts only at the same topology."""
     one, other = checkpoints = [side.checkpoint for side in pairing.sides]
     values = [flattened(checkpoint.training.other_ranks.items(), checkpoint.url) for checkpoint in checkpoints]
-    if all(values) and (one.format, one.topology) == (other.format, other.topology):
+    is_alike = all(values) and (one.format, one.topology) == (other.format, other.topology)
+    if is_alike or (one.training.ranks_keep_values and other.training.ranks_keep_values):
         excuse = "they differ, and a reshape deals the ranks' own values out anew"
         _compare_values(
             values, pairing, lambda key, saved: excuse if _RANDOM.search(key) or not saved.is_tensor else None
@@ -135,7 +139,10 @@ def _compare_settings(sides: tuple[Opened, Opened], tally: Tally) -> None:
             if key == "weight_decay" and factors == {0, None} and not _are_equal(left, right):
                 tally.skip([key], "it differs for vectors and biases, which Megatron never decays", tensor=False)
             elif not _are_equal(left, right) and not (as_text and as_json(left) == as_json(right)):
-                differing[key, f"{_shown(left)} against {_shown(right)}"].append(name)
+                if _is_from_merged_groups(sides, key):
+                    tally.skip([key], "the result has one parameter group in place of several", tensor=False)
+                else:
+                    differing[key, f"{_shown(left)} against {_shown(right)}"].append(name)
             elif isinstance(left, Record) != isinstance(right, Record) and as_text:
                 tally.skip([key], "an export keeps only a description of such optimizer settings", tensor=False)
     tally.differences += [
@@ -145,6 +152,15 @@ def _compare_settings(sides: tuple[Opened, Opened], tally: Tally) -> None:
     for side, own, other in zip(sides, settings, settings[::-1], strict=True):
         keys = {key for name in own for key in own[name] if key not in other.get(name, ())}
         tally.skip(keys, f"only the optimizer in {side.url} has these settings and counts", tensor=False)
+
+
+def _is_from_merged_groups(sides: tuple[Opened, Opened], key: str) -> bool:
+    """Whether a conversion wrote one group, as verl has, whose setting is that of one of the source's groups."""
+    source, result = sorted(sides, key=lambda side: side.is_result)
+    if not result.is_result or len(result.model.groups) != 1 or len(source.model.groups) < 2:
+        return False
+    kept, *own = (group.settings or {} for group in (*result.model.groups, *source.model.groups))
+    return key in kept and any(key in settings and _are_equal(settings[key], kept[key]) for settings in own)
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

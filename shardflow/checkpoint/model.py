@@ -127,6 +127,8 @@ class Checkpoint(Generic[Native_co]):
     native: Native_co
     #: Files that lie beside the tensors' files. One becomes a source when a writer copies it.
     side_files: list[SourceFile] = field(default_factory=list)
+    #: In a save of several models, the files that belong to none of them, by their paths within the save's folder.
+    outer_files: dict[str, SourceFile] = field(default_factory=dict)
     #: The highest protocol that its values were pickled with, which writing them back needs.
     pickle_protocol: int = 2
     warnings: list[str] = field(default_factory=list)

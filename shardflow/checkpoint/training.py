@@ -34,6 +34,8 @@ class TrainingState:
     differing: list[KeyPath] = field(default_factory=list)
     #: The other ranks' own values, for `verify`, under keys that are the same at one topology. It may hold `PerRank`.
     other_ranks: dict[str, Any] = field(default_factory=dict)
+    #: Whether a reshape leaves each rank its own values, so that `other_ranks` has the same keys at any topology.
+    ranks_keep_values: bool = False
     #: The state of a loss scaler that is not among `values`, for `verify`.
     loss_scaler: Any = None
     #: In words, the state that only the checkpoint's own format can store, such as "DeepSpeed's loss scaler".

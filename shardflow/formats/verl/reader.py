@@ -49,7 +49,6 @@ class Saved:
 
     # What lies around the first role, if the user named a step's folder or a run's root.
     other_roles: list["Checkpoint[Saved]"] = field(default_factory=list)
-    other_files: list[SourceFile] = field(default_factory=list)
     step_folder: str = ""
     #: The warning that only the first role is used. It does not apply where every role is written.
     choice: str = ""
@@ -59,7 +58,8 @@ def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> Checkpoi
     sources = Sources()
     first, *others = (_RoleReader(root, *role, sources, options).read() for role in found.roles.items())
     saved = first.native
-    saved.other_roles, saved.other_files, saved.step_folder = others, list(map(_source, found.others)), found.step
+    saved.other_roles, saved.step_folder = others, found.step
+    first.outer_files = {file.path.removeprefix(f"{found.step}/"): _source(file) for file in found.others}
     if others:
         saved.choice = (
             f"{root.url(found.step)} holds several models, and {posixpath.basename(first.tag)} is the one that is "
@@ -68,7 +68,7 @@ def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> Checkpoi
         first.warnings.append(saved.choice)
     for path in (path for other in others for path in other.account.dropped_files):
         first.account.drop_file(path, "it belongs to another model of the step")
-    for file in (*saved.other_files, *first.side_files):
+    for file in (*first.outer_files.values(), *first.side_files):
         if file_names.DATA_LOADER.fullmatch(posixpath.basename(file.path)):
             first.account.drop_file(file.path, "it is the position of verl's data loader")
     return first
@@ -225,6 +225,7 @@ class _RoleReader:
                 refuse_mixed(f"{urls[0]} and {url} disagree on the state of the scheduler.", url)
         add_leaves(training.values, (), {key: value for key, value in ranks[0].items() if value is not None})
         training.differing = [(key,) for key, own in ranks[0].items() if not all(same(own, r.get(key)) for r in ranks)]
+        training.other_ranks, training.ranks_keep_values = _own_values(ranks), True
         counts = (as_number(training.values[key].value) for key in _STEP_KEYS if key in training.values)
         folders = map(STEP_FOLDER.fullmatch, self._checkpoint.url.split("/")[-2:])
         steps = [*(count for count in counts if type(count) is int), *(int(match[1]) for match in folders if match)]
@@ -238,6 +239,17 @@ class _RoleReader:
             base = {"base_model_name_or_path": config.get("_name_or_path") or None}
             document = {"peft_type": "LORA", **base, **meta, "target_modules": targets}
             self._checkpoint.adapter_config = json.dumps(document, indent=2).encode()
+
+
+def _own_values(ranks: Sequence[dict[Any, Any]]) -> dict[str, Any]:
+    """Return what the ranks after the first hold alone. Those that a reshape added only repeat the earlier ones."""
+    count = next((rank for rank in range(1, len(ranks)) if same(ranks[rank], ranks[0])), len(ranks))
+    return {
+        f"rank_{rank}.{key}": value
+        for rank, own in enumerate(ranks)
+        for key, value in own.items()
+        if not same(value, ranks[0 if rank < count else rank % count].get(key))
+    }
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

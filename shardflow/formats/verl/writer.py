@@ -41,7 +41,7 @@ def lay_out_ranks(source: Checkpoint, options: WriteOptions[Reshape]) -> Output:
         _add_role(builder, target, output, has_config=bool(options.config))
     if options.config:
         builder.add_file(_CONFIG, json.dumps(options.config, indent=2).encode())
-    for file in saved.other_files:
+    for file in source.outer_files.values():
         builder.copy_file(file.path, file)
     if saved.step_folder:
         builder.add_file(TRACKER, saved.step_folder.removeprefix("global_step_").encode(), entry_point=True)

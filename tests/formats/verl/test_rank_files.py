@@ -228,3 +228,45 @@ def test_replicas_must_divide_the_ranks(tmp_path):
         shardflow.reshape(actor_of(FLAT), tmp_path, dp=4, replicas=3)
     with pytest.raises(shardflow.UsageError, match="no use for --replicas"):
         shardflow.reshape(actor_of(FLAT), tmp_path, format="dcp", replicas=3)
+
+
+def unread_tensors(result):
+    return {one.name.partition(".rng")[0] for one in result.not_compared if one.tensor}
+
+
+@pytest.mark.parametrize(("dp", "lost"), [(3, set()), (7, set()), (2, {"rank_2"}), (1, {"rank_1", "rank_2"})])
+def test_verify_compares_the_random_state_of_every_rank_that_is_kept(dp, lost, tmp_path):
+    shardflow.reshape(actor_of(FLAT), tmp_path, dp=dp)
+    result = shardflow.verify(actor_of(FLAT), tmp_path)
+    assert (result.equal, result.complete, unread_tensors(result)) == (True, not lost, lost)
+
+
+def test_verify_compares_a_step_s_own_files(run, tmp_path):
+    shardflow.reshape(run, tmp_path / "out", dp=5)
+    assert shardflow.verify(run, tmp_path / "out").complete
+    torch.save({"yielded": 37}, run / "global_step_3/data.pt")
+    with pytest.raises(shardflow.CheckpointError, match=r"data\.pt"):
+        shardflow.verify(run, tmp_path / "out/global_step_3")
+
+
+def test_several_groups_become_one_with_the_largest_s_settings(tmp_path):
+    source, settings = cases.root_of("llama_z3_bf16_dp2_hf"), {"fsdp_version": 1, "use_orig_params": True}
+    result = shardflow.reshape(source, tmp_path, format="verl", dp=1, format_settings=settings)
+    assert [warning for warning in result.warnings if "one parameter group" in warning and "decay=0.1" in warning]
+    saved = torch.load(path := tmp_path / "optim_world_size_1_rank_0.pt")
+    names = [name for name in torch.load(tmp_path / "model_world_size_1_rank_0.pt") if name != "lm_head.weight"]
+    found = {names[at]: state["exp_avg"] for at, state in saved["state"].items()}
+    cases.assert_same_bits(found, cases.expected("llama_z3_bf16_dp2_hf", "exp_avg"))
+    assert "weight_decay" in {one.name for one in shardflow.verify(source, tmp_path).not_compared}
+    saved["param_groups"][0]["weight_decay"] = 0.5
+    torch.save(saved, path)
+    with pytest.raises(shardflow.CheckpointError, match="weight_decay is"):
+        shardflow.verify(source, tmp_path)
+
+
+def test_a_config_that_does_not_fit_the_shapes_is_refused(tmp_path):
+    folder = copy_of(FLAT, tmp_path / "in")
+    config = folder / "huggingface/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 12}))
+    with pytest.raises(shardflow.CheckpointError, match="intermediate_size is 12"):
+        shardflow.export(folder, tmp_path / "out", hf="auto")
