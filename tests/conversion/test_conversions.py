@@ -115,8 +115,11 @@ def read_verl(folder):
 READERS = {"verl": read_verl, "deepspeed": read_deepspeed, "universal": read_universal, "dcp": read_dcp}
 
 
-# Megatron's cells need a model of a family, and are in tests/formats/megatron/test_other_frameworks.py.
-@pytest.mark.parametrize(("kind", "target", "cell"), [one for one in table() if not {"Megatron", "megatron"} & {*one}])
+# These need a model of a family. Their cells are walked in tests/formats/megatron/ and tests/formats/torchtitan/.
+BY_FAMILY = {"Megatron", "megatron", "torchtitan"}
+
+
+@pytest.mark.parametrize(("kind", "target", "cell"), [one for one in table() if not BY_FAMILY & {*one}])
 def test_each_cell_of_the_table(kind, target, cell, tmp_path):
     source, wanted = make_source(kind, tmp_path / "source")
     assert shardflow.inspect(source).format == kind.split()[0].lower()
