@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import shardflow
-from tests.end_to_end.test_resume_across_frameworks import job  # noqa: F401
+from tests.end_to_end.test_resume_across_frameworks import job as fsdp2  # noqa: F401
 from tests.support import cases, megatron
 from tests.support.cases import assert_same_bits
 from tests.support.oracle import SCRIPT, slow, start_oracle
@@ -178,11 +178,11 @@ def test_torchtitan_resumes_a_verl_run(titan, tmp_path):
 
 
 @pytest.mark.slow
-def test_fsdp2_resumes_a_torchtitan_run(titan, job, tmp_path):  # noqa: F811
+def test_fsdp2_resumes_a_torchtitan_run(titan, fsdp2, tmp_path):  # noqa: F811
     saved, _ = titan.run(tmp_path / "job", "--vocab", 37, "--dp", 1, "--tied", "--job-config")
     groups = [{"params": [name for name, t in under("exp_avg", saved).items() if t.ndim == axes]} for axes in (2, 1)]
     (tmp_path / "groups.json").write_text(json.dumps(groups))
     shardflow.reshape(tmp_path / "job/checkpoint", tmp_path / "out", hf="auto", param_groups=tmp_path / "groups.json")
-    live, facts = job(tmp_path / "resumed", dp=2, resume=tmp_path / "out")
+    live, facts = fsdp2(tmp_path / "resumed", dp=2, resume=tmp_path / "out")
     del saved["fp32/lm_head.weight"]
     assert_continues((live, {"step": 3} | facts), saved)
