@@ -10,6 +10,7 @@ from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.topology import Topology
 from shardflow.checkpoint.values import as_json, as_number
 from shardflow.conversion.stages import Validated
+from shardflow.formats.state_dict.fused import weights_of
 from shardflow.transfer.reading.scanning import Row, Side
 
 
@@ -73,7 +74,8 @@ def describe(validated: Validated) -> CheckpointInfo:
     for tensor in tensors:
         sizes[tensor.role] += tensor.size
     parameters = {name: t.numel for name, t in checkpoint.state_dict().items() if t.role is not Role.BUFFER}
-    trained = [name for group in checkpoint.groups for name in group.names]
+    listed = (name for group in checkpoint.groups for name in group.names)
+    trained = [part for name in listed for part in weights_of(name, parameters)]
     steps = {as_number(scalars.get("step")) for scalars in checkpoint.scalars.values()}
     problem = checkpoint.masters_problem or checkpoint.optimizer_problem
     return CheckpointInfo(

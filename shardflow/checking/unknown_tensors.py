@@ -80,6 +80,7 @@ def _known_bytes(checkpoint: Checkpoint) -> list[Stretch]:
     tensors: list[AnyTensor] = [*checkpoint.tensors.values(), *(one.tensor for one in values.values() if one.tensor)]
     tensors += [tensor for group in (*checkpoint.shards.values(), *checkpoint.replicas) for tensor in group]
     tensors += [tensor for _, tensor in tensors_in([checkpoint.module.get(alias) for alias in checkpoint.aliases])]
+    tensors += [tensor for _, tensor in tensors_in(checkpoint.layout_values)]
     stretches = [stretch for tensor in tensors for stretch in _bytes_of(tensor)]
     # A buffer that ranks share out lies in each rank's part of it.
     for index in {one.space[0] for one in stretches if isinstance(one.space, tuple)}:

@@ -177,6 +177,8 @@ class Checkpoint(Generic[Native_co]):
     shards: dict[TensorKey, list[Tensor]] = field(default_factory=dict)
     #: Copies that must be equal, which only their values can show. None are listed if the user chose among them.
     replicas: list[list[Tensor]] = field(default_factory=list)
+    #: Saved values whose tensors only say how the ranks share the others, such as device meshes.
+    layout_values: list[Any] = field(default_factory=list)
     #: The names whose `shards` are only presumed to be different parts, and may turn out to be copies.
     presumed_splits: list[str] = field(default_factory=list)
     #: The names whose `shards` no rule joins. `tensors` has the first shard, and `masters_problem` says so.

@@ -31,6 +31,8 @@ class Share:
     ranks: int
     #: A DTensor as it was saved. It is None for a ShardedTensor.
     dtensor: Record | None
+    #: What it saved that is no part of the tensor: the device mesh, and the storage of a share that is empty.
+    layout: tuple[Any, ...]
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -100,7 +102,8 @@ def _of_dtensor(name: str, dtype: str, shape: Shape, record: Record) -> Share:
     view = _local(name, own["_local_tensor"], dtype, tuple(map(len, spans)))
     boxes = [(tuple(span.start for span in spans), view)] if view.numel else []
     rank = _rank(mesh, sizes, coordinate)
-    return Share(dtype, shape, boxes, index, count, tuple(axes), rank, math.prod(sizes), record)
+    layout = (spec["mesh"],) if boxes else (spec["mesh"], view.storage)
+    return Share(dtype, shape, boxes, index, count, tuple(axes), rank, math.prod(sizes), record, layout)
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape | None:
@@ -121,11 +124,13 @@ def _rank(mesh: dict[str, Any], sizes: Shape, coordinate: Shape) -> int | None:
 
 
 def _of_sharded_tensor(name: str, dtype: str, shape: Shape, state: Any) -> Share:
-    boxes = []
+    boxes, empty = [], []
     for shard in map(attributes, state[0]):
         place = attributes(shard["metadata"])
         view = _local(name, shard["tensor"], dtype, tuple(place["shard_sizes"]))
         boxes += [(tuple(place["shard_offsets"]), view)] * bool(view.numel)
+        empty += [view.storage] * (not view.numel)
     group = attributes(state[2])
     index, count = group["local_rank"], group["local_world_size"]
-    return Share(dtype, shape, boxes, index, count, (0,), group["global_rank"], group["global_world_size"], None)
+    rank, ranks = group["global_rank"], group["global_world_size"]
+    return Share(dtype, shape, boxes, index, count, (0,), rank, ranks, None, tuple(empty))

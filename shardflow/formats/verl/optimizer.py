@@ -162,7 +162,8 @@ def _slots(
     count, shapes = sum(map(len, positions)), model.shapes
     candidates: Mapping[Slot, Hashable] = {(name,): shape for name, shape in shapes.items()}
     cut = Cut.LIKE_PARAMETERS
-    if model.modules is not None and (states.lengths or not states.values):
+    is_flat = states.lengths and all(len(states.shape(at) or ()) < 2 for at in states.values)
+    if model.modules is not None and (is_flat or not states.values):
         units = units_of(shapes, model.modules)
         widths = {unit: ceil_div(sum(math.prod(shapes[name]) for name in unit), model.shards) for unit in units}
         is_even = all(len(set(lengths)) == 1 for lengths in states.lengths.values())

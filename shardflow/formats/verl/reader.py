@@ -147,6 +147,8 @@ class _RoleReader:
         checkpoint, urls = self._checkpoint, self._urls(MODEL)
         shares = shares_of(urls, ranks)
         self._saved.shares = shares[0]
+        layout = {id(value): value for own in shares for share in own.values() for value in share.layout}
+        checkpoint.layout_values = list(layout.values())
         for rank, url in zip(ranks, urls, strict=True):
             if odd := sorted(map(str, rank.keys() ^ ranks[0].keys())):
                 refuse_mixed(f"{urls[0]} and {url} do not hold the same names: {some(odd, 3)}.", url)

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 import shardflow
 from shardflow.families.job_config import transformers_config
-from tests.families.test_hf import config_of
 from tests.support import dcp, released
 from tests.support.cases import assert_same_bits, load_folder
 from tests.support.oracle import slow
@@ -33,6 +32,7 @@ def llama(tmp_path_factory):
     return unpack(LLAMA, tmp_path_factory.mktemp("llama"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", TRAINED, ids=lambda case: case.name)
 def test_an_export_under_its_own_names_has_the_live_moments(case, tmp_path):
     step = unpack(case, tmp_path / "job")
@@ -47,7 +47,8 @@ def test_the_dumped_config_is_found_and_fused_moments_are_cut_by_it(llama, tmp_p
     assert "job_config.json" in result.notes[0]
     assert_is_the_model(tmp_path, LLAMA)
     rope = json.loads((LLAMA / "hf_config.json").read_text())["rope_parameters"]
-    assert config_of(tmp_path)["rope_scaling"] | {"rope_theta": config_of(tmp_path)["rope_theta"]} == rope
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["rope_scaling"] | {"rope_theta": config["rope_theta"]} == rope
     for moment in MOMENTS:
         found = under(moment, load_folder(tmp_path / "optimizer"))
         assert_same_bits(llama_in_titan(found, fused=True), under(moment, recorded(LLAMA)[0]))
@@ -63,6 +64,7 @@ def test_inspect_counts_the_split_weights_as_trained(llama):
     )
 
 
+@pytest.mark.slow
 def test_a_config_is_needed_and_must_fit(llama, tmp_path):
     alone = shutil.copytree(llama, tmp_path / "alone")
     with pytest.raises(shardflow.CheckpointError, match=r"(?s)num_attention_heads.*--model-config"):
@@ -94,6 +96,7 @@ def test_a_model_that_transformers_computes_otherwise_is_refused():
         transformers_config(dump, "dump.json")
 
 
+@pytest.mark.slow
 def test_a_root_gives_its_newest_whole_step(llama, tmp_path):
     for step in (9, 10, 11):
         shutil.copytree(llama, tmp_path / f"step-{step}")
@@ -112,7 +115,7 @@ def test_a_root_gives_its_newest_whole_step(llama, tmp_path):
 @pytest.mark.parametrize(
     ("case", "verb", "options", "is_superseded"),
     [
-        pytest.param(QWEN3, "reshape", {"dp": 2}, True, id="resized"),
+        slow(QWEN3, "reshape", {"dp": 2}, True, id="resized"),
         slow(QWEN3, "export", {}, False, id="export"),
         slow(QWEN3, "reshape", {}, False, id="copy"),
         slow(LLAMA, "reshape", {"dp": 3, "format": "dcp"}, False, id="dcp"),

@@ -1,11 +1,12 @@
 """`--format torchtitan`, read back with torch's own loader, and torchtitan's row and column of the table of formats."""
 
 import json
+import pickle
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import shardflow
 from tests.conversion.test_conversions import READERS, read_export, table
@@ -46,6 +47,7 @@ def layout_for(target):
     return {"format": target} | (one_rank[target] | {"dp": 1} if target in one_rank else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "cell"), [cell[1:] for cell in table() if cell[0] == "torchtitan" != cell[1]])
 def test_the_row_of_the_table(llama, target, cell, tmp_path):
     if target in READERS:
@@ -59,6 +61,7 @@ def test_the_row_of_the_table(llama, target, cell, tmp_path):
         assert_same_bits(llama_in_titan(found[moment], fused=True), under(moment, live))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "cell"), [cell[::2] for cell in table() if cell[1] == "torchtitan"])
 def test_the_column_of_the_table(llama, kind, cell, tmp_path):
     """Each source is made from torchtitan's own checkpoint, whose values must come back."""
@@ -101,6 +104,7 @@ def test_jobs_that_train_the_query_key_and_value_apart(settings, tmp_path):
     assert_same_bits(moments_in(dcp.load(tmp_path / "newer"), "exp_avg"), fused)
 
 
+@pytest.mark.slow
 def test_another_size_keeps_the_data_position_for_the_way_back(llama, tmp_path):
     result = shardflow.reshape(llama, tmp_path / "three", dp=3)
     assert "exclude_from_loading dataloader" in result.warnings[0]
@@ -114,6 +118,7 @@ def test_another_size_keeps_the_data_position_for_the_way_back(llama, tmp_path):
     assert "exclude_from_loading dataloader" in kept.warnings[0]
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_torchtitan_lacks_is_refused_or_left_out(llama, tmp_path):
     weights = load_file(LLAMA / "hf_expected.safetensors")
     states = {name: {"momentum_buffer": tensor + 1} for name, tensor in weights.items()}
@@ -130,6 +135,24 @@ def test_an_optimizer_that_torchtitan_lacks_is_refused_or_left_out(llama, tmp_pa
         shardflow.reshape(source, tmp_path / "out", format="torchtitan", format_settings={"version": "1"})
 
 
+def test_another_size_gets_a_loader_of_that_size(llama, tmp_path):
+    assert "exclude_from_loading dataloader" in shardflow.reshape(llama, tmp_path, dp=3).warnings[0]
+    loader = {"world_size": 0, "dp_rank_2": None}
+    with pytest.warns(UserWarning, match="single process"):
+        torch.distributed.checkpoint.load({"dataloader": loader}, checkpoint_id=tmp_path)
+    assert (loader["world_size"], pickle.loads(loader["dp_rank_2"])) == (3, {})
+
+
+def test_a_bias_that_torchtitan_would_pass_over_is_warned_of(tmp_path):
+    weights, config = load_file(LLAMA / "hf_expected.safetensors"), json.loads((LLAMA / "hf_config.json").read_text())
+    weights |= {name.replace("weight", "bias"): t[:, 0].clone() for name, t in weights.items() if "self_attn" in name}
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"attention_bias": True}))
+    (warning,) = shardflow.reshape(tmp_path, tmp_path / "out", format="torchtitan", dry_run=True).warnings
+    assert "has biases" in warning
+
+
+@pytest.mark.slow
 def test_deepspeed_gets_transformers_names_unasked(llama, tmp_path):
     shardflow.reshape(llama, tmp_path, zero_stage=2, dp=1)
     assert_same_bits(READERS["deepspeed"](tmp_path)["fp32"], load_file(LLAMA / "hf_expected.safetensors"))

@@ -234,13 +234,24 @@ def unread_tensors(result):
     return {one.name.partition(".rng")[0] for one in result.not_compared if one.tensor}
 
 
-@pytest.mark.parametrize(("dp", "lost"), [(3, set()), (7, set()), (2, {"rank_2"}), (1, {"rank_1", "rank_2"})])
+@pytest.mark.parametrize(("dp", "lost"), [(4, set()), (2, {"rank_2"})])
 def test_verify_compares_the_random_state_of_every_rank_that_is_kept(dp, lost, tmp_path):
     shardflow.reshape(actor_of(FLAT), tmp_path, dp=dp)
     result = shardflow.verify(actor_of(FLAT), tmp_path)
     assert (result.equal, result.complete, unread_tensors(result)) == (True, not lost, lost)
 
 
+@pytest.mark.slow
+@ALL
+@pytest.mark.parametrize("settings", [{}, {"fsdp_version": 2}, {"fsdp_version": 1, "use_orig_params": True}])
+@pytest.mark.parametrize("dp", [1, 5])
+def test_verify_leaves_out_only_the_ranks_that_are_gone(case, settings, dp, tmp_path):
+    shardflow.reshape(actor_of(case), tmp_path, dp=dp, format_settings=settings)
+    gone = range(dp, shardflow.inspect(actor_of(case)).dp)
+    assert unread_tensors(shardflow.verify(actor_of(case), tmp_path)) == {f"rank_{rank}" for rank in gone}
+
+
+@pytest.mark.slow
 def test_verify_compares_a_step_s_own_files(run, tmp_path):
     shardflow.reshape(run, tmp_path / "out", dp=5)
     assert shardflow.verify(run, tmp_path / "out").complete
