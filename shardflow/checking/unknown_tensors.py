@@ -19,7 +19,7 @@ _NUMBER_BYTES = 8
 def pair_unknown_tensors(pairing: Pairing) -> None:
     """They can only be paired between checkpoints that are laid out alike. Otherwise they are listed."""
     sides, tally = pairing.sides, pairing.tally
-    first, second = unknown = [_unknown_tensors(side.checkpoint) for side in sides]
+    first, second = unknown = [_unknown_tensors(side.checkpoint, side.discovered.found.others) for side in sides]
     layouts = [(side.checkpoint.format, side.checkpoint.topology, side.checkpoint.zero_stage) for side in sides]
     paired = {key for key in first if layouts[0] == layouts[1] and len(first[key]) == len(second.get(key, ()))}
     for key in sorted(paired):
@@ -40,13 +40,17 @@ def _keeps_optimizer_as_values(side: Opened) -> bool:
     return any(saved.is_tensor and "optim" in key for key, saved in saved_values(side.checkpoint).items())
 
 
-def _unknown_tensors(checkpoint: Checkpoint) -> dict[str, list[Tensor]]:
-    """By stored key, with one for each rank that has the key. Copies of known tensors are left out."""
+def _unknown_tensors(checkpoint: Checkpoint, other_models: tuple[str, ...]) -> dict[str, list[Tensor]]:
+    """By stored key, with one for each rank that has the key. Copies of known tensors are left out.
+
+    So are the files in the folders of `other_models`, since each of those is compared by itself.
+    """
     known = Coverage(_known_bytes(checkpoint))
     records = [
         (index, record, Stretch(index, record.offset, record.offset + record.size))
         for index, file in enumerate(checkpoint.sources.files)
         if not file.is_elsewhere
+        if file.path.rpartition("/")[0] not in other_models
         for record in file.checksums
     ]
     copies = {(one.size, one.crc) for _, one, stretch in records if one.crc is not None and known.touches(stretch)}

@@ -210,7 +210,8 @@ def _refuse_missing(family: Family, match: Match, url: str, scope: Mapping[str, 
         missing = folded({names.get(part, part) for part in absent})
         raise CheckpointError(
             f"{url} has nothing for these tensors of transformers' {family.config['model_type']}: {missing}.\n"
-            "It is another architecture, or a filter left them out, or they were frozen and never stored."
+            f"It is read in {match.naming.framework}'s layout. It is another architecture, or a filter left them out, "
+            "or they were frozen and never stored."
         )
 
 

@@ -68,9 +68,8 @@ def test_megatron_s_row_of_the_table(target, tmp_path):
         shardflow.export(source, out, hf="auto", format=target, with_optimizer=True)
     else:
         shardflow.reshape(source, out, format=target, **{"hf": "auto"} if target != "megatron" else {})
-    assert shardflow.inspect(out).format == target
-    if target != "verl":  # Its one group decays the norms too, which verify reports.
-        assert_verifies(source, out)
+    assert shardflow.inspect(out).format == ("dcp" if target == "torchtitan" else target)
+    assert_verifies(source, out)
     shardflow.reshape(out, tmp_path / "again", format="megatron", layer_spec="te")
     shardflow.export(tmp_path / "again", tmp_path / "keys", with_optimizer=True)
     found = {f"fp32/{name}": tensor for name, tensor in load_folder(tmp_path / "keys").items()}

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shardflow
-from tests.conversion.test_conversions import READERS, read_export, table
+from tests.conversion.test_conversions import BY_FAMILY, READERS, read_export, table
 from tests.support import cases, dcp
 from tests.support.cases import assert_same_bits, plain
 from tests.support.rank_files import CASES
@@ -48,7 +48,9 @@ def layout_for(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "cell"), [cell[1:] for cell in table() if cell[0] == "torchtitan" != cell[1]])
+@pytest.mark.parametrize(
+    ("target", "cell"), [cell[1:] for cell in table() if cell[0] == "torchtitan" and cell[1] not in BY_FAMILY]
+)
 def test_the_row_of_the_table(llama, target, cell, tmp_path):
     if target in READERS:
         shardflow.reshape(llama, tmp_path / "out", hf="auto", **layout_for(target))
@@ -62,7 +64,9 @@ def test_the_row_of_the_table(llama, target, cell, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "cell"), [cell[::2] for cell in table() if cell[1] == "torchtitan"])
+@pytest.mark.parametrize(
+    ("kind", "cell"), [cell[::2] for cell in table() if cell[1] == "torchtitan" and cell[0] != "Megatron"]
+)
 def test_the_column_of_the_table(llama, kind, cell, tmp_path):
     """Each source is made from torchtitan's own checkpoint, whose values must come back."""
     source, format, live, options = tmp_path / "source", kind.split()[0].lower(), recorded(LLAMA)[0], {}
@@ -146,9 +150,10 @@ def test_another_size_gets_a_loader_of_that_size(llama, tmp_path):
 def test_a_bias_that_torchtitan_would_pass_over_is_warned_of(tmp_path):
     weights, config = load_file(LLAMA / "hf_expected.safetensors"), json.loads((LLAMA / "hf_config.json").read_text())
     weights |= {name.replace("weight", "bias"): t[:, 0].clone() for name, t in weights.items() if "self_attn" in name}
-    save_file(weights, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(config | {"attention_bias": True}))
-    (warning,) = shardflow.reshape(tmp_path, tmp_path / "out", format="torchtitan", dry_run=True).warnings
+    (hub := tmp_path / "hub").mkdir()
+    save_file(weights, hub / "model.safetensors")
+    (hub / "config.json").write_text(json.dumps(config | {"attention_bias": True}))
+    (warning,) = shardflow.reshape(hub, tmp_path / "out", format="torchtitan", dry_run=True).warnings
     assert "has biases" in warning
 
 
