@@ -1,6 +1,9 @@
 """Follows a range of a tensor through its pieces, down to ranges of files."""
 
 import bisect
+import functools
+import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -64,7 +67,7 @@ class Locator(NamedTuple):
                 yield Extent(file, offset + start * self.itemsize, start, count)
                 start += count
         elif start < stop:
-            yield from self._follow(pieces, shape, Box((stop - start,), (Position(start, (1,)),) * 2))
+            yield from self._follow_run(pieces, shape, start, stop, 0)
 
     def locate_box(self, pieces: Pieces, shape: tuple[int, ...], bounds: Bounds) -> Iterator[Extent]:
         """Like `locate` for a box of the tensor. An extent's `start` counts the box's elements in row-major order."""
@@ -80,6 +83,19 @@ class Locator(NamedTuple):
         return stripes.files[rank], stripes.offsets[rank] + (
             pieces.base + pieces.skip - rank * pieces.width
         ) * self.itemsize
+
+    def _follow_run(
+        self, pieces: Pieces, shape: tuple[int, ...], start: int, stop: int, shift: int
+    ) -> Iterator[Extent]:
+        """Follow the elements `start:stop`, which are wanted `shift` further on. Whole rows need no boxes."""
+        if isinstance(pieces, Whole) and pieces.strides is None:
+            yield Extent(pieces.file, pieces.offset + start * self.itemsize, start + shift, stop - start)
+        elif isinstance(pieces, Tiled) and (runs := _runs_within(pieces, start, stop)):
+            for tile, low, high, offset in runs:
+                yield from self._follow_run(tile.pieces, tile.shape, low + offset, high + offset, shift - offset)
+        else:
+            positions = Position(start + shift, (1,)), Position(start, (1,))
+            yield from self._follow(pieces, shape, Box((stop - start,), positions))
 
     def _follow(self, pieces: Pieces, shape: tuple[int, ...], box: Box) -> Iterator[Extent]:
         if isinstance(pieces, (Computed, Derived)):
@@ -131,6 +147,38 @@ class Locator(NamedTuple):
                 axis = box.widest_axis(stored.steps)
                 half = box.sizes[axis] // 2
                 pending += [box.cut(axis, half, box.sizes[axis]), box.cut(axis, 0, half)]
+
+
+def _runs_within(pieces: Tiled, start: int, stop: int) -> list[tuple[Tile, int, int, int]] | None:
+    """Cut the elements `start:stop` by tile, or return None if one of the tiles has gaps between its rows.
+
+    Each run is a tile, a start and a stop, and how much further on these lie in the tile's own tensor.
+    """
+    outer, row = math.prod(pieces.shape[pieces.axis :]), math.prod(pieces.shape[pieces.axis + 1 :])
+    if start // outer != (stop - 1) // outer:
+        return None
+    low, high = (
+        bisect.bisect_right(pieces.tiles, index, key=lambda tile: tile.corner[pieces.axis])
+        for index in (start % outer // row - pieces.reach, (stop - 1) % outer // row)
+    )
+    runs = []
+    for tile in pieces.tiles[low:high]:
+        here, there = _strides_of_run(tile.sizes, pieces.shape), _strides_of_run(tile.sizes, tile.shape)
+        if here is None or there is None:
+            return None
+        first = sum(map(operator.mul, tile.corner, here))
+        last = first + math.prod(tile.sizes)
+        if first < stop and start < last:
+            offset = sum(map(operator.mul, tile.origin, there)) - first
+            runs.append((tile, max(first, start), min(last, stop), offset))
+    return runs
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_of_run(sizes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Return the strides of `shape`, if a box of `sizes` is an unbroken run of its elements."""
+    strides = row_major_strides(shape)
+    return strides if span(sizes, strides) == math.prod(sizes) else None
 
 
 def _tiles_near(pieces: Tiled, box: Box) -> Sequence[Tile]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
 from shardflow.checkpoint.boxes import Bounds, Box, Position
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.extents import Extent, Grid
@@ -32,7 +34,7 @@ class Operand(NamedTuple):
         return self.numel * itemsize(self.tensor.dtype)
 
 
-class Move(NamedTuple):
+class Move(msgspec.Struct, frozen=True, gc=False):
     """`size` bytes at `offset` of a source file go to the byte `position` of the buffer, as `dtype`."""
 
     file: int

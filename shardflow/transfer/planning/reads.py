@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,7 +26,7 @@ _UNWANTED_SHARE = 0.03
 _HEADER_BYTES = KIB
 
 
-class Read(NamedTuple):
+class Read(msgspec.Struct, frozen=True, gc=False):
     """One request for the bytes `start:stop` of a source file, and the moves that it serves."""
 
     file: int
@@ -89,7 +90,8 @@ def _joined(layout: Layout, slices: Sequence[Slice]) -> list[Slice]:
 def _merged(moves: list[Move], store: Store, limit: int) -> list[Read]:
     """Serve neighbouring moves with one read, of at most `limit` bytes."""
     reads: list[Read] = []
-    moves = sorted(moves, key=lambda move: move[:2])
+    moves = sorted(moves, key=lambda move: move.offset)
+    moves.sort(key=lambda move: move.file)  # Two passes need no tuple for each move.
     bridged = _gaps_to_read(moves, store.request_cost_bytes)
     for index, move in enumerate(moves):
         last, stop = reads[-1] if reads else None, move.offset + move.size

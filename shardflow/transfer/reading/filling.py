@@ -76,13 +76,15 @@ def _read(
     largest = max((read.stop - read.start for read in reads), default=1)
     threads = min(REQUESTS_AT_ONCE, len(scratch) // largest) if store.remote else 1
     free = [scratch[index * largest :][:largest] for index in range(threads)]
+    spans: list[Span] = []
 
-    def perform(read: Read) -> list[Span]:
+    def perform(read: Read) -> None:
         first, file = read.moves[0], sources.files[read.file]
         if len(read.moves) == 1 and first.grid is None and first.dtype == first.tensor.dtype:
             data = target_of(first)[: first.size]
             store.read_into(file, read.start, data.data)
-            return _spans(read, data)
+            spans.extend(_spans(read, data))
+            return
         space = free.pop()
         try:
             data = space[: read.stop - read.start]
@@ -91,15 +93,18 @@ def _read(
                 shape, stored, wanted = _grid_of(move)
                 source = _strided(data[move.offset - read.start :][: move.size], move.tensor.dtype, shape, stored)
                 copy_as(source, move.tensor, _strided(target_of(move), move.dtype, shape, wanted), move.dtype)
-            return _spans(read, data)
+            spans.extend(_spans(read, data))
         finally:
             free.append(space)
 
-    return [span for spans in in_parallel(perform, reads, threads) for span in spans]
+    in_parallel(perform, reads, threads)
+    return spans
 
 
 def _spans(read: Read, data: Buffer) -> list[Span]:
     """Cut wherever wanted bytes begin or end, so that other reads' spans meet these exactly."""
+    if len(read.moves) == 1 and not (read.moves[0].grid or read.moves[0].widened):
+        return [Span(read.file, read.start, read.stop, zlib_ng.crc32(data.data))]
     edges: Counter[int] = Counter()
     for move in read.moves:
         edges[move.offset] += 1
