@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, final
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 import msgspec
 
@@ -52,7 +52,7 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True):
         return self.state or self.role.value
 
 
-class Checksum(NamedTuple):
+class Checksum(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """The CRC32 that a source file records for a range of itself; None if it was saved without."""
 
     offset: int

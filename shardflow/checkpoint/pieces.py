@@ -33,7 +33,7 @@ class Striped(msgspec.Struct, array_like=True, frozen=True, tag="striped"):
     base: int = 0
 
 
-class Whole(msgspec.Struct, array_like=True, frozen=True, tag="whole"):
+class Whole(msgspec.Struct, array_like=True, frozen=True, gc=False, tag="whole"):
     """All elements in one file. `strides`, in elements, is given unless they are in row-major order."""
 
     file: int
@@ -41,7 +41,7 @@ class Whole(msgspec.Struct, array_like=True, frozen=True, tag="whole"):
     strides: tuple[int, ...] | None = None
 
 
-class Tile(msgspec.Struct, array_like=True, frozen=True):
+class Tile(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """A box of `sizes` at `corner`. Its elements are those from `origin` on of another tensor, of `shape`."""
 
     corner: tuple[int, ...]

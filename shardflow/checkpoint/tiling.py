@@ -4,14 +4,17 @@ A result keeps the name, role and state of its first input. `msgspec.structs.rep
 """
 
 import bisect
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
 from shardflow.checkpoint.dtypes import CASTABLE
-from shardflow.checkpoint.model import Tensor
+from shardflow.checkpoint.model import Role, Tensor
 from shardflow.checkpoint.pieces import Computed, Pieces, Tile, Tiled, Transposed, Whole, swapped
 from shardflow.errors import CheckpointError
 
@@ -41,6 +44,39 @@ def assemble(shape: Sequence[int], placed: Sequence[tuple[Sequence[int], Tensor]
     if len(placed) > 1 and len(tiles) > 1:
         _refuse_overlap(first.name, tiles)
     return result
+
+
+def assemble_pieces(
+    name: str, shape: Shape, corners: tuple[Shape, ...], sizes: tuple[Shape, ...], pieces: Sequence[Whole]
+) -> Pieces:
+    """Like `assemble`, for stored boxes. Tensors that are cut alike are checked once, and share their tiles' shapes."""
+    try:
+        pattern = _pattern(shape, corners, sizes)
+    except CheckpointError as error:
+        raise CheckpointError(f"{name}{error}") from None
+    if pattern is None:
+        return pieces[0]
+    tiles = [Tile(corner, size, pieces[number], size, origin) for number, corner, size, origin in pattern.boxes]
+    return Tiled(shape, tuple(tiles), pattern.axis, pattern.reach)
+
+
+class _Pattern(NamedTuple):
+    #: For each tile, its number among the boxes that were given, its corner, its sizes and its origin.
+    boxes: list[tuple[int, Shape, Shape, Shape]]
+    axis: int
+    reach: int
+
+
+@functools.lru_cache(maxsize=32)
+def _pattern(shape: Shape, corners: tuple[Shape, ...], sizes: tuple[Shape, ...]) -> _Pattern | None:
+    """Return how boxes that are not empty tile a tensor with no name, or None if one box is all of it."""
+    numbered = [Tensor("", Role.OPAQUE, "", size, Whole(number, 0)) for number, size in enumerate(sizes)]
+    nothing = (0,), Tensor("", Role.OPAQUE, "", (0,), Computed())
+    whole = assemble(shape, list(zip(corners, numbered, strict=True)) or [nothing]).pieces
+    if not isinstance(whole, Tiled):
+        return None
+    numbers, origin = (cast(Whole, tile.pieces).file for tile in whole.tiles), (0,) * len(shape)
+    return _Pattern([(at, corners[at], sizes[at], origin) for at in numbers], whole.axis, whole.reach)
 
 
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -200,7 +236,18 @@ def _tiled(shape: Shape, tiles: Sequence[Tile]) -> Tiled:
     return Tiled(shape, ordered, axis, max(tile.sizes[axis] for tile in tiles))
 
 
+def _form_a_grid(tiles: Sequence[Tile]) -> bool:
+    """Whether the tiles are different cells of one grid, as they mostly are. Then none overlaps another."""
+    for axis in range(len(tiles[0].corner)):
+        edges = sorted({(tile.corner[axis], tile.sizes[axis]) for tile in tiles})
+        if any(start + size > following for (start, size), (following, _) in itertools.pairwise(edges)):
+            return False
+    return len({tile.corner for tile in tiles}) == len(tiles)
+
+
 def _refuse_overlap(name: str, tiles: Sequence[Tile]) -> None:
+    if _form_a_grid(tiles):
+        return
     tiled = _tiled(tiles[0].sizes, tiles)
     axis, reaching = tiled.axis, list[Tile]()
     for tile in tiled.tiles:
@@ -215,7 +262,7 @@ def _refuse_overlap(name: str, tiles: Sequence[Tile]) -> None:
 
 
 def _sum(left: Sequence[int], right: Sequence[int]) -> Shape:
-    return tuple(a + b for a, b in zip(left, right, strict=True))
+    return tuple(map(operator.add, left, right))
 
 
 def _with(values: Shape, axis: int, value: int) -> Shape:

@@ -5,14 +5,16 @@ shape are saved alike but for their data and its CRC, so only the first of them 
 """
 
 import bisect
-import dataclasses
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from shardflow.checkpoint.model import Checksum, SourceFile
-from shardflow.checkpoint.values import View, as_view
-from shardflow.containers.dcp.metadata import Range, Shape
+from shardflow.checkpoint.pieces import Whole
+from shardflow.checkpoint.values import as_view
+from shardflow.containers.dcp.chunks import Shape
 from shardflow.containers.torch_zip.directory import CENTRAL_CRC_OFFSET, LOCAL_SIGNATURE, HeaderReader
 from shardflow.containers.torch_zip.reader import read_archive
 from shardflow.errors import CheckpointError, UnsupportedError
@@ -25,20 +27,31 @@ _CENTRAL_SIGNATURE, _END_SIGNATURE = b"PK\x01\x02", b"PK\x05\x06"
 _CENTRAL_HEADER_BYTES, _END_BYTES = 46, 22
 
 
-class Wanted(NamedTuple):
-    """An archive, and what the metadata says is in it: a chunk, or without a `dtype` any value."""
+class Content(msgspec.Struct, frozen=True, gc=False):
+    """What the metadata says is in an archive: a chunk of the tensor `key`, or without a `dtype` any value."""
 
-    range: Range
     key: str
     dtype: str | None
     sizes: Shape
+    #: Whether its value is needed, as for a step count, and not only where its bytes lie.
+    by_value: bool
 
 
-class Opened(NamedTuple):
-    """`value` is as torch saved it, or `FOREIGN`. It is None for most chunks, whose `view` says enough."""
+class Wanted(msgspec.Struct, gc=False):
+    offset: int
+    length: int
+    content: Content
 
-    view: View | None
-    value: Any
+
+class Opened(msgspec.Struct):
+    """`value` is as torch saved it, or `FOREIGN`. It is None for most chunks, whose `pieces` say enough."""
+
+    pieces: Whole | None = None
+    #: Of the chunk's storage, or 0 if it was saved without one.
+    crc: int = 0
+    #: Equal for two chunks that lie alike in their storages.
+    view: bytes = b""
+    value: Any = None
     protocol: int = 2
 
 
@@ -49,17 +62,22 @@ FOREIGN = object()
 class _Model(NamedTuple):
     """A parsed chunk, and the bytes that another must share with it. Offsets count from the archive's start."""
 
-    view: View
+    #: Everything before the storage.
     head: bytes
+    storage_bytes: int
+    pieces: Whole
+    view: bytes
+    #: The storage's entry in the zip's directory, which lies `entry_from_end` before the end, around its CRC.
+    entry_from_end: int
+    before_crc: bytes
+    after_crc: bytes
     end: bytes
-    entry_offset: int
-    entry: bytes
 
 
 class _Edges(HeaderReader):
     """One archive, served from the blocks that were read ahead where possible."""
 
-    def __init__(self, store: Store, file: Entry, where: Range, starts: list[int], blocks: list[bytes]) -> None:
+    def __init__(self, store: Store, file: Entry, where: Wanted, starts: list[int], blocks: list[bytes]) -> None:
         super().__init__(store, Entry(file.path, where.length, file.version))
         self._source, self._where, self._starts, self._ahead = (store, file), where, starts, blocks
 
@@ -69,7 +87,8 @@ class _Edges(HeaderReader):
             return b""
         offset += self._where.offset
         block = bisect.bisect_right(self._starts, offset) - 1
-        data = self._ahead[block][offset - self._starts[block] :][:size] if block >= 0 else b""
+        within = offset - self._starts[block]
+        data = self._ahead[block][within : within + size] if block >= 0 else b""
         return data if len(data) == size else self._source[0].read(self._source[1], offset, size)
 
 
@@ -82,79 +101,97 @@ class ArchiveOpener:
 
     def open(self, file: Entry, source: SourceFile, index: int, batch: Sequence[Wanted]) -> list[Opened]:
         """`batch` is in the file's order. The archives' CRCs are added to `source`."""
-        spans = list(self._spans(batch))
-        starts = [start for start, _ in spans]
-        blocks = [self._store.read(file, start, stop - start) for start, stop in spans]
+        starts, stops = self._spans(batch)
+        blocks = [self._store.read(file, start, stop - start) for start, stop in zip(starts, stops, strict=True)]
         opened = []
         for wanted in batch:
-            reader = _Edges(self._store, file, wanted.range, starts, blocks)
             try:
                 opened.append(
-                    self._like_model(reader, source, index, wanted) or self._parse(reader, source, index, wanted)
+                    self._like_model(starts, blocks, source, index, wanted)
+                    or self._parse(_Edges(self._store, file, wanted, starts, blocks), source, index, wanted)
                 )
             except CheckpointError as error:
                 # The file is long enough, so a broken archive within it is damage.
                 kind = UnsupportedError if isinstance(error, UnsupportedError) else CheckpointError
-                raise kind(f"for {wanted.key} at byte {wanted.range.offset:,}, {error}") from None
+                raise kind(f"for {wanted.content.key} at byte {wanted.offset:,}, {error}") from None
         return opened
 
-    def _spans(self, batch: Sequence[Wanted]) -> Iterator[tuple[int, int]]:
+    def _spans(self, batch: Sequence[Wanted]) -> tuple[list[int], list[int]]:
+        """The starts and stops of the blocks to read. Each end of each archive lies within one."""
         gap = min(self._store.request_cost_bytes, _LARGEST_GAP_BYTES)
         edges = []
-        for _, offset, length in (wanted.range for wanted in batch):
-            edge = min(_EDGE_BYTES, length)
-            edges += [(offset, offset + edge), (offset + length - edge, offset + length)]
+        for wanted in batch:
+            start, stop = wanted.offset, wanted.offset + wanted.length
+            if wanted.length <= 2 * _EDGE_BYTES + gap:
+                edges.append((start, stop))
+            else:
+                edges += (start, start + _EDGE_BYTES), (stop - _EDGE_BYTES, stop)
         edges.sort()
-        start, stop = edges[0]
-        for low, high in edges:
-            if low > stop + gap:
-                yield start, stop
-                start = low
-            stop = max(stop, high)
-        yield start, stop
+        starts, stops = [edges[0][0]], [edges[0][1]]
+        for start, stop in edges:
+            if start > stops[-1] + gap:
+                starts.append(start)
+                stops.append(stop)
+            elif stop > stops[-1]:
+                stops[-1] = stop
+        return starts, stops
 
-    def _like_model(self, reader: _Edges, source: SourceFile, index: int, wanted: Wanted) -> Opened | None:
-        _, base, length = wanted.range
-        model = self._models.get((length, wanted.dtype, wanted.sizes))
-        if model is None or reader.at(0, len(model.head)) != model.head:
+    def _like_model(
+        self, starts: list[int], blocks: list[bytes], source: SourceFile, index: int, wanted: Wanted
+    ) -> Opened | None:
+        base, content = wanted.offset, wanted.content
+        model = self._models.get((wanted.length, content.dtype, content.sizes))
+        if model is None or content.by_value:
             return None
-        entry = reader.at(model.entry_offset, len(model.entry))
-        if _without_crc(entry) != model.entry or reader.at(length - _END_BYTES, _END_BYTES) != model.end:
+        head, storage_bytes, pieces, view, entry_from_end, before_crc, after_crc, end = model
+        first, last = bisect.bisect_right(starts, base) - 1, bisect.bisect_left(starts, base + wanted.length) - 1
+        tail, stop = blocks[last], base + wanted.length - starts[last]
+        at = stop - entry_from_end + CENTRAL_CRC_OFFSET
+        if not (
+            blocks[first].startswith(head, base - starts[first])
+            and tail.startswith(before_crc, stop - entry_from_end)
+            and tail.startswith(after_crc, at + 4)
+            and tail.startswith(end, stop - _END_BYTES)
+        ):
             return None
-        crc = struct.unpack_from("<I", entry, CENTRAL_CRC_OFFSET)[0] or None
-        storage = dataclasses.replace(model.view.storage, file=index, offset=base + len(model.head), crc=crc, data=None)
-        source.checksums.append(Checksum(storage.offset, storage.nbytes, crc, wanted.key))
-        return Opened(model.view._replace(storage=storage), None)
+        crc, offset = int.from_bytes(tail[at : at + 4], "little"), base + len(head)
+        source.checksums.append(Checksum(offset, storage_bytes, crc or None, content.key))
+        # Sharing the number with the checksum saves 32 bytes for each chunk.
+        offset = offset if pieces.offset == len(head) else base + pieces.offset
+        return Opened(Whole(index, offset, pieces.strides), crc, view)
 
     def _parse(self, reader: _Edges, source: SourceFile, index: int, wanted: Wanted) -> Opened:
-        _, base, length = wanted.range
+        base, length, content = wanted.offset, wanted.length, wanted.content
         end = reader.at(length - _END_BYTES, _END_BYTES)
-        if not wanted.dtype and not end.startswith(_END_SIGNATURE) and reader.at(0, 4) != LOCAL_SIGNATURE:
-            return Opened(None, FOREIGN)
+        if not content.dtype and not end.startswith(_END_SIGNATURE) and reader.at(0, 4) != LOCAL_SIGNATURE:
+            return Opened(value=FOREIGN)
         own = SourceFile(source.path, source.size, source.version)
         archive = read_archive(reader, length, own, index, base=base)
-        value = archive.value
-        source.checksums.extend([record._replace(name=wanted.key) for record in own.checksums])
-        if wanted.dtype is None:
-            return Opened(None, value, archive.protocol)
-        view = as_view(value)
-        if view is None or (view.dtype, view.shape) != (wanted.dtype, wanted.sizes):
+        source.checksums.extend([msgspec.structs.replace(record, name=content.key) for record in own.checksums])
+        if content.dtype is None:
+            return Opened(value=archive.value, protocol=archive.protocol)
+        view = as_view(archive.value)
+        if view is None or (view.dtype, view.shape) != (content.dtype, content.sizes):
             found = f"{view.dtype} of shape {list(view.shape)}" if view else "no dense tensor"
             raise CheckpointError(
-                f"it holds {found}, where .metadata says {wanted.dtype} of shape {list(wanted.sizes)}"
+                f"it holds {found}, where .metadata says {content.dtype} of shape {list(content.sizes)}"
             )
-        # A single value may be a step count, whose bytes are needed.
-        if view.numel > 1 and len(own.checksums) == 1 and view.storage.offset - base <= _EDGE_BYTES:
+        storage, pieces, crc = view.storage, view.pieces, view.storage.crc or 0
+        placing = repr((*view[2:], storage.nbytes)).encode()
+        if len(own.checksums) == 1 and storage.offset - base <= _EDGE_BYTES:
             tail = reader.at(max(length - _EDGE_BYTES, 0), _EDGE_BYTES)
             name = tail.rfind(f"/{own.checksums[0].name}".encode())
             start = tail.rfind(_CENTRAL_SIGNATURE, 0, max(name - _CENTRAL_HEADER_BYTES + 4, 0))
             entry = tail[start : name + 1 + len(own.checksums[0].name)]
-            if start >= 0 and struct.unpack_from("<I", entry, CENTRAL_CRC_OFFSET)[0] == (view.storage.crc or 0):
-                head = reader.at(0, view.storage.offset - base)
-                model = _Model(view, head, end, length - len(tail) + start, _without_crc(entry))
-                self._models[length, wanted.dtype, wanted.sizes] = model
-        return Opened(view, value)
-
-
-def _without_crc(entry: bytes) -> bytes:
-    return entry[:CENTRAL_CRC_OFFSET] + bytes(4) + entry[CENTRAL_CRC_OFFSET + 4 :]
+            if start >= 0 and struct.unpack_from("<I", entry, CENTRAL_CRC_OFFSET)[0] == crc:
+                self._models[length, content.dtype, content.sizes] = _Model(
+                    head=reader.at(0, storage.offset - base),
+                    storage_bytes=storage.nbytes,
+                    pieces=Whole(index, pieces.offset - base, pieces.strides),
+                    view=placing,
+                    entry_from_end=len(tail) - start,
+                    before_crc=entry[:CENTRAL_CRC_OFFSET],
+                    after_crc=entry[CENTRAL_CRC_OFFSET + 4 :],
+                    end=end,
+                )
+        return Opened(pieces, crc, placing, archive.value)

@@ -7,7 +7,7 @@ from typing import Any
 from shardflow.checkpoint.boxes import ceil_div
 from shardflow.checkpoint.layout import CrcSlot, LayoutBuilder, Region, TargetFile
 from shardflow.checkpoint.model import Tensor
-from shardflow.containers.dcp.metadata import Chunk, Range, Shape
+from shardflow.containers.dcp.chunks import Chunk, Range, Shape
 from shardflow.containers.torch_zip.directory import ALIGNMENT
 from shardflow.containers.torch_zip.writer import NewStorage, add_archive, pickle_archive
 

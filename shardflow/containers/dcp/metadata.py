@@ -1,47 +1,32 @@
 """DCP's `.metadata`, a pickle of torch's dataclasses, as plain records and back."""
 
 import math
-from collections.abc import Mapping
+import pickle
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from shardflow.checkpoint.dtypes import DTYPES, itemsize
 from shardflow.checkpoint.leaves import dotted
 from shardflow.checkpoint.merging import KeyPath
 from shardflow.checkpoint.model import Role
-from shardflow.checkpoint.values import SIZE, Global, Record, as_shape
+from shardflow.checkpoint.values import SIZE, Global, Record
+from shardflow.containers.dcp.chunks import Chunk, Chunks, Range, Shape
+from shardflow.containers.dcp.columns import Columns, TensorEntry
 from shardflow.containers.pickles.pickling import pickle_value
-from shardflow.containers.pickles.unpickling import is_cut_short, unpickle
+from shardflow.containers.pickles.unpickling import CutShort, unpickle
 from shardflow.containers.read_errors import refuse_lfs_pointer
 from shardflow.containers.stored import check_name, check_tensor
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
-from shardflow.storage.base import is_inside
-from shardflow.text import MIB
+
+__all__ = ["METADATA", "Chunk", "Item", "Metadata", "Range", "parse_metadata", "pickle_metadata"]
 
 METADATA = ".metadata"
-Shape = tuple[int, ...]
 
 _MODULE = "torch.distributed.checkpoint.metadata"
 _STORAGE_INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 #: An attribute that torch ignores, for what a state dict cannot say.
 _OWN_ATTRIBUTE = "shardflow"
 _OWN_VERSION = 1
-#: The metadata grows with tensors × ranks, and the limits of a pickle grow with it.
-_BYTES_PER_SCALE = 8 * MIB
-
-
-class Range(NamedTuple):
-    """Where one `torch.save` archive lies."""
-
-    path: str
-    offset: int
-    length: int
-
-
-class Chunk(NamedTuple):
-    corner: Shape
-    sizes: Shape
-    range: Range
 
 
 @dataclass
@@ -51,7 +36,7 @@ class Item:
     path: KeyPath
     dtype: str | None
     shape: Shape
-    chunks: list[Chunk]
+    chunks: Chunks | list[Chunk]
     #: Whether it was saved in several chunks, even if all but one are empty.
     sharded: bool = False
 
@@ -68,18 +53,15 @@ def parse_metadata(data: bytes, folder: str) -> Metadata:
     if not data:
         raise IncompleteCheckpointError("it is empty")
     refuse_lfs_pointer(data)
+    columns = Columns(folder)
     try:
-        saved, _ = unpickle(data, _no_storage, scale=1 + len(data) // _BYTES_PER_SCALE)
+        saved, _ = unpickle(data, _no_storage, columns.folding())
     except CheckpointError as error:
-        if isinstance(error.__cause__, ValueError) and is_cut_short(data):
+        if isinstance(error.__cause__, CutShort) and data.startswith(pickle.PROTO):
             raise IncompleteCheckpointError(f"it is cut short or damaged: it ends after {len(data):,} bytes") from None
         raise
     if not isinstance(saved, Record) or not isinstance(saved.state, dict) or "state_dict_metadata" not in saved.state:
         raise CheckpointError("it is not the metadata of a DCP checkpoint")
-    ranges = {}
-    for index, info in saved.state["storage_data"].items():
-        corner = index.state.get("offset")
-        ranges[index.state["fqn"], None if corner is None else _shape(corner)] = info
     paths = saved.state.get("planner_data")
     paths = paths if isinstance(paths, dict) else {}
     metadata = Metadata()
@@ -89,7 +71,7 @@ def parse_metadata(data: bytes, folder: str) -> Metadata:
         path, entry = paths.get(key), entries[key]
         if not (isinstance(path, tuple) and path and all(type(p) in (str, int) for p in path) and dotted(path) == key):
             path = (key,)
-        metadata.items[check_name(key)] = _item(key, path, entry, ranges, folder)
+        metadata.items[check_name(key)] = _item(key, path, entry, columns)
     own = saved.state.get(_OWN_ATTRIBUTE)
     if own and own["format_version"] > _OWN_VERSION:
         raise UnsupportedError(f"it has format version {own['format_version']}; upgrade shardflow to read it")
@@ -98,50 +80,24 @@ def parse_metadata(data: bytes, folder: str) -> Metadata:
     return metadata
 
 
-def _item(
-    key: str, path: KeyPath, entry: Record, ranges: Mapping[tuple[str, Shape | None], Record], folder: str
-) -> Item:
-    def range_of(corner: Shape | None) -> Range:
-        if (key, corner) not in ranges:
-            raise CheckpointError(f"it gives no file for {key}{'' if corner is None else f' at {list(corner)}'}")
-        return _range(key, ranges[key, corner].state, folder)
-
-    if entry.factory.name == "BytesStorageMetadata":
-        return Item(path, None, (), [Chunk((), (), range_of(None))])
-    properties, shape = entry.state["properties"].state, _shape(entry.state["size"])
-    dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
-    if dtype not in DTYPES:
-        raise UnsupportedError(f"{key} has the type {dtype}, which is not supported")
-    check_tensor(key, shape)
-    boxes = dict.fromkeys((_shape(c.state["offsets"]), _shape(c.state["sizes"])) for c in entry.state["chunks"])
-    chunks = [Chunk(corner, sizes, range_of(corner)) for corner, sizes in boxes if 0 not in sizes]
-    if chunks and all(chunk.range.length == math.prod(chunk.sizes) * itemsize(dtype) for chunk in chunks):
+def _item(key: str, path: KeyPath, entry: TensorEntry | Record, columns: Columns) -> Item:
+    if not isinstance(entry, TensorEntry):
+        if entry.factory.name != "BytesStorageMetadata":
+            raise CheckpointError(f"it describes {key} as neither a tensor nor another value")
+        return Item(path, None, (), columns.chunks(key, None, [()]))
+    if entry.dtype not in DTYPES:
+        raise UnsupportedError(f"{key} has the type {entry.dtype}, which is not supported")
+    check_tensor(key, entry.shape)
+    boxes = dict.fromkeys(zip(entry.corners, entry.sizes, strict=True))
+    filled = [box for box in boxes if 0 not in box[1]]
+    chunks = columns.chunks(key, [corner for corner, _ in filled], [sizes for _, sizes in filled])
+    data_bytes = (math.prod(sizes) * itemsize(entry.dtype) for sizes in chunks.sizes)
+    if chunks and all(map(int.__eq__, chunks.lengths, data_bytes)):
         raise UnsupportedError(
             f"{key} was not stored by torch.save, as when FileSystemWriter is given SerializationFormat.SAFETENSORS, "
             "which torch's own reader cannot load either; save with the default format"
         )
-    return Item(path, dtype, shape, chunks, len(boxes) > 1)
-
-
-def _range(key: str, info: Mapping[str, Any], folder: str) -> Range:
-    found = Range(info["relative_path"], info["offset"], info["length"])
-    if not is_inside(found.path) or not found.path.isprintable():
-        raise CheckpointError(f"it puts {key} in {found.path!a}, outside its folder")
-    if not all(type(number) is int and number >= 0 for number in found[1:]):
-        raise CheckpointError(f"it gives {key} an offset or a length that is not a whole number")
-    if transforms := info.get("transform_descriptors"):
-        raise UnsupportedError(
-            f"{key} was saved through {', '.join(transforms)}, so it cannot be read by byte range; "
-            "load the checkpoint and save it again without extensions"
-        )
-    return found._replace(path=f"{folder}/{found.path}") if folder else found
-
-
-def _shape(value: Any) -> Shape:
-    shape = as_shape(value)
-    if shape is None:
-        raise CheckpointError("it has a size or an offset that is not a list of whole numbers")
-    return shape
+    return Item(path, entry.dtype, entry.shape, chunks, len(boxes) > 1)
 
 
 def _no_storage(persistent_id: Any) -> NoReturn:

@@ -66,7 +66,7 @@ def read_archive(
     if "byteorder" in records and reader.checked(records["byteorder"]) != b"little":
         raise CheckpointError("it was saved on a big-endian machine, which is not supported")
     data = [record for record in records.values() if record.size and record.name.startswith("data/")]
-    source.checksums.extend([record._replace(offset=base + record.offset) for record in data])
+    source.checksums.extend([Checksum(base + record.offset, record.size, record.crc, record.name) for record in data])
     storages: dict[str, Storage] = {}
 
     def load_storage(persistent_id: Any) -> Storage:

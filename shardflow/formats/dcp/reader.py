@@ -8,7 +8,7 @@ from shardflow.checkpoint.model import Checkpoint, SourceFile, Sources
 from shardflow.checkpoint.topology import Topology
 from shardflow.containers.dcp.archives import FOREIGN
 from shardflow.containers.dcp.metadata import METADATA, Metadata
-from shardflow.containers.dcp.reader import Archives, open_chunks, read_metadata, stored_tensor
+from shardflow.containers.dcp.reader import Archives, read_metadata
 from shardflow.containers.read_errors import read_all, refuse
 from shardflow.containers.stored import add_leaves
 from shardflow.errors import CheckpointError
@@ -26,7 +26,7 @@ def read_checkpoint(root: Store, found: Found, options: ReadOptions) -> Checkpoi
     sources = Sources([SourceFile(file.path, file.size, file.version) for file in found.metadata])
     parts = read_all(lambda file: read_metadata(root, file), found.metadata, lambda file: root.url(file.path))
     metadata = _join(root, parts)
-    archives = open_chunks(root, found.listing, metadata, sources)
+    archives = Archives(root, found.listing, metadata, sources)
     ranks = [int(match[1]) for file in sources.files if (match := DATA_FILE.fullmatch(posixpath.basename(file.path)))]
     topology = Topology(dp=max(ranks, default=0) + 1)
     leaves: Leaves = {}
@@ -68,7 +68,7 @@ def _join(root: Store, parts: list[Metadata]) -> Metadata:
             if (known.dtype, known.shape) != (item.dtype, item.shape):
                 raise CheckpointError(f"The ranks' metadata in {root.url()} disagree on the type or shape of {key}.")
             boxes = {chunk[:2] for chunk in known.chunks}
-            known.chunks += [chunk for chunk in item.chunks if chunk[:2] not in boxes]
+            known.chunks.extend([chunk for chunk in item.chunks if chunk[:2] not in boxes])
             known.sharded |= len(known.chunks) > 1
         joined.roles |= part.roles
     return joined
@@ -77,15 +77,14 @@ def _join(root: Store, parts: list[Metadata]) -> Metadata:
 def _add_leaves(checkpoint: Checkpoint[Leaves], metadata: Metadata, archives: Archives) -> None:
     findings, foreign = [], []
     for key, item in metadata.items.items():
-        opened = [archives[chunk.range, item.dtype, chunk.sizes] for chunk in item.chunks]
         try:
             if item.dtype:
-                checkpoint.native[key] = Leaf(item.path, stored_tensor(key, item, item.dtype, opened))
-            elif opened[0].value is FOREIGN:
+                checkpoint.native[key] = Leaf(item.path, archives.stored(key))
+            elif (opened := archives.value(key)).value is FOREIGN:
                 foreign.append(key)
             else:
-                add_leaves(checkpoint.native, item.path, opened[0].value)
-                checkpoint.pickle_protocol = max(checkpoint.pickle_protocol, opened[0].protocol)
+                add_leaves(checkpoint.native, item.path, opened.value)
+                checkpoint.pickle_protocol = max(checkpoint.pickle_protocol, opened.protocol)
         except CheckpointError as error:
             findings.append(f"In {checkpoint.url}, {str(error).rstrip('.')}.")
     refuse(findings, f"{METADATA} is damaged, or not every rank's pieces were saved.")

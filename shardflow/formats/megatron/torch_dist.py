@@ -10,7 +10,7 @@ from shardflow.checkpoint.account import REDUNDANT
 from shardflow.checkpoint.model import Checkpoint, Role, SourceFile, Tensor
 from shardflow.containers.dcp.archives import FOREIGN
 from shardflow.containers.dcp.metadata import METADATA, Item, Metadata
-from shardflow.containers.dcp.reader import Archives, open_chunks, read_metadata, stored_tensor
+from shardflow.containers.dcp.reader import Archives, read_metadata
 from shardflow.containers.read_errors import read_all
 from shardflow.containers.torch_zip.reader import open_archives
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError
@@ -49,8 +49,8 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
     }
     checkpoint.account.unopened = {key: bool(_OPTIMIZER.match(key)) for key in metadata.items if key not in items}
     by_path = Listing({file.path: file for file in files.listing.files.values()})
-    archives = open_chunks(root, by_path, Metadata(items), checkpoint.sources)
-    objects = {key: _value(key, item, archives, checkpoint) for key, item in items.items() if not item.dtype}
+    archives = Archives(root, by_path, Metadata(items), checkpoint.sources)
+    objects = {key: _value(key, archives, checkpoint) for key, item in items.items() if not item.dtype}
     common = _common(checkpoint, root, files, objects.pop(_COMMON_KEY, None))
     saved = Saved(common, read_architecture(root, common.get("args"), files.side_files))
     _add_sizes(saved.architecture, metadata.items)
@@ -58,9 +58,8 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
         raise UnsupportedError(f"{checkpoint.url} was saved with singleton_local_shards. Save it again without.")
     saved.objects = {_WRAPPER.sub("", key): value for key, value in objects.items() if not _OPTIMIZER.match(key)}
     for key in sorted((key for key in items if not _OPTIMIZER.match(key)), key=natural_key):
-        if dtype := items[key].dtype:
-            opened = [archives[chunk.range, dtype, chunk.sizes] for chunk in items[key].chunks]
-            stored, name = stored_tensor(key, items[key], dtype, opened), _WRAPPER.sub("", key)
+        if items[key].dtype:
+            stored, name = archives.stored(key), _WRAPPER.sub("", key)
             saved.weights[name] = stored.named(name, Role.WEIGHT)
             checkpoint.account.hold({key: stored})
             checkpoint.account.rename(name, key)
@@ -80,8 +79,8 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
     return saved
 
 
-def _value(key: str, item: Item, archives: Archives, checkpoint: Checkpoint) -> Any:
-    opened = archives[item.chunks[0].range, None, ()]
+def _value(key: str, archives: Archives, checkpoint: Checkpoint) -> Any:
+    opened = archives.value(key)
     if opened.value is FOREIGN:
         raise CheckpointError(f"In {checkpoint.url}, {key} is damaged: torch.save did not write it.")
     checkpoint.pickle_protocol = max(checkpoint.pickle_protocol, opened.protocol)
@@ -105,18 +104,13 @@ def _add_sizes(architecture: dict[str, Any], keys: Iterable[str]) -> None:
         architecture.setdefault("tensor_model_parallel_size", int(match[2]))
 
 
-def _chunks(key: str, item: Item, archives: Archives) -> list[tuple[Shape, Tensor]]:
-    views = ((chunk.corner, archives[chunk.range, item.dtype, chunk.sizes].view) for chunk in item.chunks)
-    return [(corner, Tensor(key, Role.OPAQUE, view.dtype, view.shape, view.pieces)) for corner, view in views if view]
-
-
 def _named_states(saved: Saved, items: dict[str, Item], archives: Archives, prover: Prover) -> States:
     states: States = {}
     for key, item in items.items():
         match = _NAMED.fullmatch(key)
         if not match or match[2] not in saved.weights or not item.dtype:
             raise OptimizerError(f"its {key} belongs to no weight")
-        name, shape, chunks = match[2], saved.weights[match[2]].shape, _chunks(key, item, archives)
+        name, shape, chunks = match[2], saved.weights[match[2]].shape, archives.chunks(key)
         if item.shape == shape:
             boxes = {Box(name, corner, tensor.shape): tensor for corner, tensor in chunks}
         elif len(item.shape) == len(shape) + 1 and math.prod(item.shape) == math.prod(shape):
@@ -156,7 +150,7 @@ def _bucket_states(
     for key, item in items.items():
         if match := _BUCKET.fullmatch(key):
             buckets = found.setdefault((int(match[1] or 0), int(match[2]), int(match[3])), {})
-            chunks = ((corner[0], tensor) for corner, tensor in _chunks(key, item, archives))
+            chunks = ((corner[0], tensor) for corner, tensor in archives.chunks(key))
             buckets.setdefault(int(match[4]), {})[match[5]] = Flat(item.shape[0], chunks)
         elif not _GROUP_OBJECT.fullmatch(key):
             raise OptimizerError(f"its {key} is in no known format")
