@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    averaging,
     dask_reshape,
     dcp_export,
     differences,
@@ -25,7 +26,7 @@ from tests.support.environment import isolate
 
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
 _RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron
-_COMPUTED = quantization.quantization, merging.merging, differences.differences
+_COMPUTED = quantization.quantization, merging.merging, differences.differences, averaging.averaging
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _RELEASE = (

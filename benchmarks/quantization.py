@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from benchmarks.local import MEMORY_LIMIT_MIB
+from benchmarks.measure import Command
 from benchmarks.rounds import Bench, remove, shardflow, warm
 
 Tensors = dict[str, torch.Tensor]
@@ -75,11 +76,11 @@ def _layer(kind: str) -> Tensors:
     return stored
 
 
-def _source(bench: Bench, kind: str) -> Path:
-    root = bench.folder / f"quantization-{kind}"
+def model_of(bench: Bench, kind: str, seed: int = 0) -> Path:
+    root = bench.folder / f"{kind}-model-{seed}"
     if not (root / "config.json").exists():
         root.mkdir(exist_ok=True)
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         layer = _layer(kind)
         tensors = {f"model.layers.{at}.{name}": t.clone() for at in range(_LAYERS[kind]) for name, t in layer.items()}
         save_file(tensors, root / "model.safetensors")
@@ -98,28 +99,44 @@ def _require_same(ours: Path, theirs: Path) -> None:
             sys.exit("The two outputs differ.")
 
 
-def _race(bench: Bench, kind: str) -> None:
-    root, (ours, theirs, bare) = _source(bench, kind), (bench.scratch / name for name in ("ours", "theirs", "bare"))
+def hold_to_targets(
+    bench: Bench, title: str, sources: list[Path], ours: Callable[[Path], Command], theirs: Callable[[Path], Command]
+) -> None:
+    """`ours` is given a folder to write, and `theirs` a file. Their tensors must have the same bits."""
+    folder, file, bare = (bench.scratch / name for name in ("ours", "theirs", "bare"))
+
+    def prepare() -> None:
+        for source in sources:
+            warm(source)
 
     def after_round() -> None:
-        _require_same(ours / "model.safetensors", theirs)
-        remove(ours, theirs, bare)
-        warm(root)
+        _require_same(folder / "model.safetensors", file)
+        remove(folder, file, bare)
+        prepare()
 
-    warm(root)
-    flags = _JOBS[kind][0]
+    prepare()
     contenders = {
-        "shardflow export": shardflow("export", root, ours, *flags, "--max-shard-size", "100GB"),
-        "torch, with the model loaded": [sys.executable, "-m", "benchmarks.quantization", kind, root, theirs],
-        "a bare write of the output": [sys.executable, "-S", "-c", BARE_WRITE, theirs, bare],
+        "shardflow": ours(folder),
+        "torch, with the model loaded": theirs(file),
+        "a bare write of the output": [sys.executable, "-S", "-c", BARE_WRITE, file, bare],
     }
-    title = f"{kind} with {' '.join(flags)}"
-    size = (root / "model.safetensors").stat().st_size
-    mine, peer, write = bench.race(f"{title}, {size / 1e9:.1f} GB", contenders, after_round)
+    size = sum((source / "model.safetensors").stat().st_size for source in sources)
+    mine, peer, write = bench.race(f"{title}, from {size / 1e9:.1f} GB", contenders, after_round)
     faster = peer.wall_s / mine.wall_s
     found = f"{faster:.1f} times as fast, and {mine.wall_s / write.wall_s:.2f} times a bare write's time"
     bench.target(f"{title} twice as fast as torch", faster >= 2, found)
     bench.target(f"{title} in {MEMORY_LIMIT_MIB} MiB", mine.peak_mib <= MEMORY_LIMIT_MIB, f"{mine.peak_mib:.0f} MiB")
+
+
+def _race(bench: Bench, kind: str) -> None:
+    root, flags = model_of(bench, kind), _JOBS[kind][0]
+    hold_to_targets(
+        bench,
+        f"{kind} with {' '.join(flags)}",
+        [root],
+        lambda out: shardflow("export", root, out, *flags, "--max-shard-size", "100GB"),
+        lambda out: [sys.executable, "-m", "benchmarks.quantization", kind, root, out],
+    )
 
 
 def quantization(bench: Bench) -> None:

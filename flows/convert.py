@@ -17,16 +17,16 @@ from shardflow.transfer.running.run import Run
 @verb_flow(ExportOptions, check=conversion_job)
 def export(options: ExportOptions) -> Result:
     """Write a checkpoint's weights as plain safetensors or torch files."""
-    return _convert(conversion_job(options))
+    return run_stages(conversion_job(options))
 
 
 @verb_flow(ReshapeOptions, check=conversion_job)
 def reshape(options: ReshapeOptions) -> Result:
     """Write a checkpoint for another topology, ZeRO stage or format."""
-    return _convert(conversion_job(options))
+    return run_stages(conversion_job(options))
 
 
-def _convert(job: Job) -> Result:
+def run_stages(job: Job) -> Result:
     discovered = discover(job.source)
     validated = validate(discovered)
     partitioned = partition(job, validated)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardflow.sweeping.report import Outcome, Outcomes
     from shardflow.trainer.files import TrainerResult
     from shardflow.transfer.result import Result, ResultFile
+    from shardflow.verbs.average import average
     from shardflow.verbs.convert import export, reshape
     from shardflow.verbs.diff import diff
     from shardflow.verbs.inspect import inspect, read_tensor
@@ -64,6 +65,7 @@ __all__ = [
     "UsageError",
     "Validation",
     "Verification",
+    "average",
     "diff",
     "export",
     "inspect",
@@ -98,6 +100,7 @@ _NAMES = {
     "checking.inspection": "CheckpointInfo TensorInfo",
     "migration.copying": "MigratedFolder Migration",
     "transfer.result": "Result ResultFile",
+    "verbs.average": "average",
     "verbs.convert": "export reshape",
     "checking.changes": "Change Diff",
     "verbs.diff": "diff",

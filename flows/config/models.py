@@ -12,7 +12,19 @@ from shardflow.flows.runtime.steps import STEPS
 from shardflow.options.fields import options_of
 from shardflow.options.unattended import SWEPT, Selecting
 
-VERBS = ("export", "reshape", "migrate", "validate", "verify", "diff", "profile", "place", "trainer", "relaunch")
+VERBS = (
+    "export",
+    "reshape",
+    "migrate",
+    "validate",
+    "verify",
+    "diff",
+    "profile",
+    "place",
+    "trainer",
+    "relaunch",
+    "average",
+)
 FLOWS = (*VERBS, "post_training")
 SWEEP_KEYS = tuple(options_of(Selecting))
 Fields = dict[str, tuple[Any, Any]]

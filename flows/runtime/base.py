@@ -132,6 +132,8 @@ def _name() -> str:
     verb, parameters = str(flow_run.flow_name).removeprefix("shardflow-"), flow_run.get_parameters()
     subject = next(iter(inspect.signature(FlowRunContext.get().flow.fn).parameters))  # type: ignore[union-attr]
     location, tag = parameters.get(subject), masked(parameters.get("tag"))
+    if isinstance(location, list | tuple) and location:
+        location = location[-1]
     if not isinstance(location, str):
         return verb
     return f"{verb} {short_name(posixpath.join(location, tag) if tag else location)}"

@@ -25,7 +25,7 @@ def as_stored(kind: Any) -> Any:
     if origin in (typing.Union, UnionType):
         return functools.reduce(operator.or_, (as_stored(member) for member in members if member is not TrainerModel))
     if origin is Sequence:
-        return GenericAlias(tuple, (*members, ...))
+        return GenericAlias(tuple, (*map(as_stored, members), ...))
     if origin is Mapping:
         return GenericAlias(dict, members)
     return Path if origin is os.PathLike else kind
@@ -40,6 +40,8 @@ def _simplified(kind: Any) -> Any:
     members = typing.get_args(kind)
     if typing.get_origin(kind) in (typing.Union, UnionType) and str in members and Path in members:
         return typing.Union[tuple(member for member in members if member is not Path)]  # noqa: UP007
+    if kind == tuple[str | Path, ...]:
+        kind = tuple[str, ...]
     if kind in (tuple[str, ...], list[str]):
         return Annotated[kind, pydantic.BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
     return kind

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardflow.checking.adapters import pair_adapters
+from shardflow.checking.averages import open_average
 from shardflow.checking.files import may_hold_tensors, side_file_pairs
 from shardflow.checking.manifests import verify_manifests
 from shardflow.checking.opening import Opened, open_sides
@@ -31,7 +32,9 @@ def verify(check: Check) -> Verification:
 
 def _verify_checkpoints(check: Check, other: Source) -> Verification:
     tally = Tally()
-    sides = open_sides(check.source, other, check.hf, tally, check.base)
+    sides = open_average(check.source, other, check.hf, tally) or open_sides(
+        check.source, other, check.hf, tally, check.base
+    )
     counts = _compare_sides(sides, check, tally)
     for sources in _other_engines(sides, tally):
         counts.update(_compare_sides(open_sides(sources[0], sources[1], None, tally), check, tally))

@@ -85,11 +85,11 @@ def open_sides(
         if result.is_export:
             _follow_export(original, result, made, hf, tally, base)
         elif made.options.get("dtype"):
-            retyped = for_reshape(original.checkpoint, _recorded(made, Reshape), original.discovered.root)
+            retyped = for_reshape(original.checkpoint, recorded_options(made, Reshape), original.discovered.root)
             original.model = retyped.checkpoint
     made = None if derived is None else manifests[derived]
     if made and not _is_export(made):
-        into_one_naming(sides, hf or _recorded(made, Reshape).hf, tally)
+        into_one_naming(sides, hf or recorded_options(made, Reshape).hf, tally)
     elif not (made and made.options.get("hf")):
         into_one_naming(sides, hf, tally)
     return sides[0], sides[1]
@@ -100,7 +100,11 @@ def _manifest_of(side: stages.Discovered) -> Manifest | None:
     tag = side.found.tag
     is_file = bool(tag) and side.root.stat(tag) is not None
     manifest = read_manifest(side.root, "" if is_file else tag)
-    if manifest is None or manifest.verb == "migrate" or (is_file and all(f.path != tag for f in manifest.files)):
+    if (
+        manifest is None
+        or manifest.verb in ("migrate", "average")
+        or (is_file and all(f.path != tag for f in manifest.files))
+    ):
         return None
     return manifest
 
@@ -129,7 +133,7 @@ def _derived(found: Sequence[stages.Discovered], manifests: Sequence[Manifest | 
     return sides[0] if len(sides) == 1 else None
 
 
-def _recorded(manifest: Manifest, kind: Any) -> Any:
+def recorded_options(manifest: Manifest, kind: Any) -> Any:
     """Options as a manifest has them. It never chooses a file or a host to read."""
     options = {
         key: None
@@ -154,7 +158,7 @@ def _read(
     shared = {key: value for key, value in chosen.items() if key in _SHARED_OPTIONS}
     readings = [_as_written(manifest, shared) for manifest in manifests]
     if derived is not None and (made := manifests[derived]):
-        readings[1 - derived] = dataclasses.replace(_recorded(made, Reading), **chosen)
+        readings[1 - derived] = dataclasses.replace(recorded_options(made, Reading), **chosen)
         if _is_export(made) and not made.options.get("with_optimizer"):
             found[1 - derived].source = dataclasses.replace(found[1 - derived].source, weights_only=True)
         return [_read_with(*pair) for pair in zip(found, readings, strict=True)]
@@ -176,7 +180,7 @@ def _as_written(manifest: Manifest | None, shared: dict[str, Any]) -> Reading:
     if _is_export(manifest):
         return Reading()
     recorded: dict[str, Any] = {
-        key: value for key, value in vars(_recorded(manifest, Reading)).items() if key in _SHARED_OPTIONS
+        key: value for key, value in vars(recorded_options(manifest, Reading)).items() if key in _SHARED_OPTIONS
     }
     recorded |= {f"source_{key}": manifest.options.get(key) for key in ("model_prefix", "optimizer_prefix")}
     return Reading(**recorded | shared)
@@ -203,7 +207,7 @@ def _follow_export(
     original: Opened, export: Opened, made: Manifest, hf: str | None, tally: Tally, base: str | None
 ) -> None:
     """Make the original's `model` what the export should hold, with the code that wrote the export."""
-    options: Export = _recorded(made, Export)
+    options: Export = recorded_options(made, Export)
     source, result = original.discovered, export.discovered
     options = dataclasses.replace(options, model_config=source.source.reading.model_config)
     joined = stages.join(stages.Validated(source, original.checkpoint), other_sources(made, source, result, base))

@@ -20,6 +20,7 @@ from shardflow.options import defaults
 from shardflow.text import MIB
 from shardflow.transfer.planning.reads import Buffer
 from shardflow.transfer.progress import Progress
+from shardflow.transfer.reading.allocator import keep_temporaries
 from shardflow.transfer.reading.checksums import check_sources
 from shardflow.transfer.reading.scanning import Row, Side, bytes_in, scan
 
@@ -99,6 +100,7 @@ def _totals(
     memory: int,
     workers: int | None,
 ) -> list[Total]:
+    keep_temporaries()
     totals, turn = [empty() for _ in rows], threading.Lock()
 
     def look(row: int, start: int, data: list[Buffer]) -> None:

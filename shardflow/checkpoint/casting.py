@@ -17,6 +17,9 @@ from shardflow.checkpoint.dtypes import itemsize
 _INFINITY = {"float64": 0x7FF << 52, "float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
 _INFINITY["float8_e4m3fn"] = 0x7F
 _POWERS_OF_TWO = np.array([*(2.0**power for power in range(-127, 128)), math.nan], np.float32)
+#: Four bits of exponent and three of fraction. The smallest exponent has no leading 1, and the last code is NaN.
+_POSITIVE_E4M3 = [*(math.ldexp(code % 8 + 8 * (code > 7), max(code // 8, 1) - 10) for code in range(127)), math.nan]
+_E4M3 = np.array([*_POSITIVE_E4M3, *(-value for value in _POSITIVE_E4M3)], np.float32)
 _HALF_MAX = 65504.0
 #: So few that the passes over them stay in the processor's cache, and so many that threads seldom wait for the GIL.
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -36,9 +39,11 @@ def values_of(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
     """The exact numbers, in a type that numpy has."""
     values: NDArray[Any]
     if dtype == "bfloat16":
-        values = np.left_shift(bits.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    elif dtype == "float8_e4m3fn" and bits.ndim and all_finite(bits.view(np.uint8), dtype):
-        values = _e4m3_values(bits)
+        values = bits.view(np.uint16).astype(np.uint32)
+        values <<= 16
+        values = values.view(np.float32)
+    elif dtype == "float8_e4m3fn":
+        values = _E4M3.take(bits.view(np.uint8), mode="wrap")
     elif dtype == "float8_e8m0fnu":
         values = _POWERS_OF_TWO[bits.view(np.uint8)]
     elif dtype.startswith("float8"):
@@ -47,16 +52,6 @@ def values_of(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
         values = bits.view(getattr(ml_dtypes, dtype)).astype(np.float32)
     else:
         values = bits.view(dtype)
-    return values
-
-
-def _e4m3_values(bits: NDArray[Any]) -> NDArray[Any]:
-    """With its sign, exponent and fraction moved to float32's places, a code is its value times 2**-120."""
-    wide = bits.view(np.int8).astype(np.int32).view(np.uint32)
-    wide <<= 20
-    wide &= 0x87F00000
-    values = wide.view(np.float32)
-    values *= np.float32(2.0**120)
     return values
 
 

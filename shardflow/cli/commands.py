@@ -50,7 +50,7 @@ def _kinds(annotation: Any) -> set[Any]:
 def _for_typer(parameter: inspect.Parameter, option: Option, kinds: set[Any]) -> inspect.Parameter:
     """Text stands for any type that may be given as text, and a list or a mapping is a flag that can be repeated."""
     kind: Any = str if str in kinds else list[str] if kinds <= {Sequence, Mapping} else next(iter(kinds))
-    default = None if kind == list[str] else ... if parameter.default is parameter.empty else parameter.default
+    default = ... if parameter.default is parameter.empty else None if kind == list[str] else parameter.default
     shown: dict[str, Any] = {"help": option.help, "metavar": option.metavar, "rich_help_panel": option.panel}
     if parameter.kind is not parameter.KEYWORD_ONLY:
         return parameter.replace(annotation=kind, default=typer.Argument(default, **shown))

@@ -27,6 +27,7 @@ _COMMANDS = {
             "reshape",
             "Write a checkpoint for another topology, ZeRO stage or format. What is not given stays as it is.",
         ),
+        ("average", "average", "Write the weighted mean of several checkpoints of one model, as an export."),
         ("migrate", "migrate", "Copy checkpoints byte for byte between any two stores, and verify the copy."),
     ],
     "Check": [

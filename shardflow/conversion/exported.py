@@ -79,7 +79,7 @@ def exported(checkpoint: Checkpoint, options: Export, root: Store, storage_optio
         is_whole = not (options.trainable_only or options.include or options.exclude)
         changed = without_settings(config) if weights else config
         changed = changed if options.hf else fitted(changed, result.model, is_whole, result.notes, result.warnings)
-    changed = _with_types(result, changed, options, bool(weights))
+    changed = with_types(result, changed, options, bool(weights))
     result.described_by = changed
     result.config = result.config if changed == config else changed
     return result
@@ -127,7 +127,7 @@ def _mend_names(result: Exported, has_config: bool) -> None:
     ]
 
 
-def _with_types(result: Exported, config: dict[str, Any], options: Export, was_quantized: bool) -> dict[str, Any]:
+def with_types(result: Exported, config: dict[str, Any], options: Export, was_quantized: bool) -> dict[str, Any]:
     """Settle which tensors are cast and which are quantized, and return the config that says so."""
     if not (options.dtype or options.quantize):
         result.warnings += ["--keep-dtype has no effect without --dtype or --quantize."] * bool(options.keep_dtype)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardflow.checkpoint.layout import Layout
-from shardflow.checkpoint.model import Checkpoint, SourceFile, Sources
+from shardflow.checkpoint.model import Checkpoint, SourceFile, Sources, Tensor
 from shardflow.checkpoint.pieces import Stripes, shifted
+from shardflow.conversion.exported import Exported
 from shardflow.errors import UsageError
 from shardflow.options.jobs import Source
 from shardflow.storage.base import Store
@@ -61,6 +62,10 @@ class Joined:
             replicas=[],
         )
 
+    def adopted(self, index: int, tensor: Tensor) -> Tensor:
+        """Return a tensor that points into the sources of `members[index]` as one that points into those of all."""
+        return replace(tensor, pieces=shifted(tensor.pieces, *self._shifts[index - 1])) if index else tensor
+
     def _refuse_same_address(self, member: Member) -> None:
         """The address of a folder in an archive does not say which archive it is in."""
         for other in self.members[1 : len(self._shifts) + 1]:
@@ -88,6 +93,8 @@ class Combined:
     warnings: list[str] = dataclasses.field(default_factory=list)
     #: For a model with an account of its own: what each tensor is made of, as a source's index and a name in it.
     origins: Mapping[str, Sequence[tuple[int, str]]] = dataclasses.field(default_factory=dict)
+    #: What the export holds, where the sources had to be filtered and renamed before they were combined.
+    export: Exported | None = None
 
     def pass_on_reasons(self, joined: Joined) -> None:
         """Record in the sources' accounts why the export left out or trimmed tensors of the model."""

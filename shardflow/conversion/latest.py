@@ -2,8 +2,10 @@
 
 import logging
 import posixpath
+from collections.abc import Collection
 from dataclasses import replace
 
+from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.conversion.condition import Condition, condition_of
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, StorageError
 from shardflow.formats.candidate import Candidate
@@ -13,6 +15,7 @@ from shardflow.storage import addresses
 from shardflow.storage.base import Store, is_within
 from shardflow.storage.snapshot import Snapshot
 from shardflow.text import natural_key, some
+from shardflow.transfer.publishing.manifest import read_manifest
 
 LATEST = "latest"
 
@@ -48,13 +51,16 @@ def _at(source: Source, folder: str, tag: str | None) -> Source:
     return replace(source, url=url, reading=replace(source.reading, tag=tag))
 
 
-def newest_whole(root: Store, source: Source, count: int, option: str = "--tag latest") -> list[Candidate]:
+def newest_whole(
+    root: Store, source: Source, count: int, option: str = "--tag latest", excluded: Collection[str] = ()
+) -> list[Candidate]:
     """Up to `count` whole saves of the one run under `root`, newest first. Each that is passed over draws a warning.
 
     `source` says how to read them, and `option` is what messages call the request. It raises if there is none.
+    `excluded` are the addresses of folders to pass over.
     """
     steps: dict[str, list[Candidate]] = {}
-    for one in reversed(_saves_of_one_run(root, option)):
+    for one in reversed(_saves_of_one_run(root, option, excluded)):
         steps.setdefault(posixpath.dirname(one.path) if one.run[1] else one.path, []).append(one)
     chosen: list[Candidate] = []
     passed: list[tuple[str, Condition]] = []
@@ -75,15 +81,21 @@ def newest_whole(root: Store, source: Source, count: int, option: str = "--tag l
     raise kind.listing(f"{root.url()} holds no whole checkpoint for {option}:", faults, None)
 
 
+def _is_average(root: Store, candidate: Candidate) -> bool:
+    """An average of a run's saves may lie among them, and is not one of them."""
+    made = read_manifest(root, candidate.path) if MANIFEST_NAME in candidate.names and not candidate.is_file else None
+    return made is not None and made.verb == "average"
+
+
 def _sentence(fault: Condition) -> str:
     return f"It is {fault.state}: {fault.detail}"
 
 
-def _saves_of_one_run(root: Store, option: str) -> list[Candidate]:
+def _saves_of_one_run(root: Store, option: str, excluded: Collection[str]) -> list[Candidate]:
     """Oldest first. Checkpoints in the folder itself go before those of runs further down."""
-    series, unreadable = search(root)
+    series, unreadable = search(root, excluded=excluded)
     runs: dict[str, list[Candidate]] = {}
-    for candidate in (one for saves in series for one in saves if not one.is_export):
+    for candidate in (one for saves in series for one in saves if not (one.is_export or _is_average(root, one))):
         runs.setdefault(candidate.run[0], []).append(candidate)
     if len(runs) > 1 and "" not in runs:
         names = some(sorted(runs, key=natural_key), 20)

@@ -2,15 +2,26 @@
 
 from shardflow.conversion.target_format import settings_of
 from shardflow.formats import registry
+from shardflow.options.averaging import AverageOptions, Averaging, averaging_for
 from shardflow.options.checkpoints import ExportOptions, ReshapeOptions
 from shardflow.options.checks import one_of
 from shardflow.options.fields import check_option
+from shardflow.options.formats import Export, Reshape
 from shardflow.options.jobs import Job, job_for
+
+
+def averaging_job(options: AverageOptions) -> Averaging:
+    _check_format("export", options)
+    return averaging_for(options)
 
 
 def conversion_job(options: ExportOptions | ReshapeOptions) -> Job:
     job = job_for(options)
-    if options.format is not None:  # Otherwise the source decides, and the settings are checked once it is read.
-        formats = registry.writable(job.verb)
-        settings_of(formats[check_option("format", one_of(formats), options.format)], options)
+    _check_format(job.verb, options)
     return job
+
+
+def _check_format(verb: str, options: Export | Reshape) -> None:
+    if options.format is not None:  # Otherwise the source decides, and the settings are checked once it is read.
+        formats = registry.writable(verb)
+        settings_of(formats[check_option("format", one_of(formats), options.format)], options)

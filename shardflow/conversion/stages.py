@@ -78,7 +78,7 @@ def partition(job: Job, validated: Validated) -> Partitioned:
     assert job.target is not None
     joined = join(validated, job.others)
     others, made = joined.members[1:], combined(joined, job.target)
-    output = lay_out(made.model, replace(discovered.found, root=joined.root), job.source, job.target)
+    output = lay_out(made.model, replace(discovered.found, root=joined.root), job.source, job.target, made.export)
     made.pass_on_reasons(joined)
     output.notes[:0] = made.notes
     output.warnings[:0] = [*(text for one in joined.members for text in one.checkpoint.warnings), *made.warnings]

@@ -8,7 +8,7 @@ from shardflow.checkpoint.layout import Layout
 from shardflow.checkpoint.model import Checkpoint, Sources
 from shardflow.checkpoint.output import Output, Superseded
 from shardflow.containers.read_errors import expecting
-from shardflow.conversion.exported import as_first_released, exported
+from shardflow.conversion.exported import Exported, as_first_released, exported
 from shardflow.conversion.lora_adapters import take_adapters, with_adapters
 from shardflow.conversion.omitted_head import note_omitted_head
 from shardflow.conversion.reading import warn_of_unused
@@ -26,7 +26,10 @@ from shardflow.options.jobs import Source
 _SPLIT_OPTIONS = ("rules", "vocab_size")
 
 
-def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export | Reshape) -> Output:
+def lay_out(
+    checkpoint: Checkpoint, found: Found, source: Source, target: Export | Reshape, export: Exported | None = None
+) -> Output:
+    """`export` is what an export holds, if that is settled already."""
     with expecting(checkpoint.url, "its format prescribes"):
         format = target_format(checkpoint, target)
         settings = settings_of(format, target)
@@ -34,7 +37,7 @@ def lay_out(checkpoint: Checkpoint, found: Found, source: Source, target: Export
         warn_of_unused(checkpoint, source.reading, unused, "whose tensors are written as they are")
         given = settings, source.reading, found.root, source.options
         if isinstance(target, Export):
-            return _export(checkpoint, format, WriteOptions(target, *given))
+            return _export(checkpoint, format, WriteOptions(target, *given), export)
         is_taken_over = not target.format and format.takes_over(checkpoint, target)
         earlier = _in_own_format(checkpoint, found, source, target) if is_taken_over else None
         retyped = for_reshape(checkpoint, target, found.root)
@@ -67,13 +70,15 @@ def _in_own_format(checkpoint: Checkpoint, found: Found, source: Source, target:
     )
 
 
-def _export(checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Export]) -> Output:
+def _export(
+    checkpoint: Checkpoint, format: WritableFormat, options: WriteOptions[Export], export: Exported | None
+) -> Output:
     if options.target.with_optimizer:
         checkpoint.require_optimizer()
         if not checkpoint.groups:
             raise CheckpointError(f"{checkpoint.url} holds no optimizer. Leave --with-optimizer out.")
-    target, earlier = options.target, _as_first_released(checkpoint, format, options)
-    export = exported(checkpoint, target, options.root, options.storage_options)
+    target, earlier = options.target, None if export else _as_first_released(checkpoint, format, options)
+    export = export or exported(checkpoint, target, options.root, options.storage_options)
     files = library_files(checkpoint, options.root, export.described_by)
     options = replace(
         options,

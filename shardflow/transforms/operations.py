@@ -16,13 +16,14 @@ from shardflow.checkpoint.casting import Rounded
 from shardflow.checkpoint.model import Tensor
 from shardflow.checkpoint.pieces import Computed, Derived, Input, Setting
 from shardflow.errors import CheckpointError
-from shardflow.transforms import fp8, low_rank
+from shardflow.transforms import fp8, low_rank, weighted_mean
 
 SUM, CAST = "sum.v1", "cast.v1"
 DEQUANTIZE_FP8, DEQUANTIZE_MXFP4 = "dequantize_fp8.v1", "dequantize_mxfp4.v1"
 FP8_CODES, FP8_SCALES = "fp8_codes.v1", "fp8_scales.v1"
 LORA, DORA, OVER_NORMS, ADD_SCALED = "lora.v1", "dora.v1", "over_norms.v1", "add_scaled.v1"
 LERP, CODEBOOK = "lerp.v1", "codebook.v1"
+MEAN = "weighted_mean.v1"
 
 
 class Operation(NamedTuple):
@@ -43,6 +44,8 @@ class Operation(NamedTuple):
     takes_bits: bool = False
     #: Whether a result that is NaN or infinite is refused, even where an input already was.
     is_finite: bool = False
+    #: From the inputs of a result that is not finite, whether that is what they ask for. It is then not refused.
+    is_meant: Callable[[Derived, Sequence[NDArray[Any]]], bool] = lambda piece, inputs: False
 
 
 def derive(operation: str, inputs: Sequence[Tensor], dtype: str, shape: Sequence[int], **settings: Setting) -> Tensor:
@@ -123,6 +126,9 @@ OPERATIONS = {
     DORA: Operation(low_rank.dora_needs, low_rank.dora, low_rank.dora_block, is_finite=True),
     OVER_NORMS: Operation(_same_box, low_rank.over_norms, is_finite=True),
     ADD_SCALED: Operation(_same_box, low_rank.add_scaled, is_finite=True),
+    MEAN: Operation(
+        _same_box, weighted_mean.mean, takes_bits=True, is_finite=True, is_meant=weighted_mean.has_same_infinities
+    ),
     LERP: Operation(_same_box, _lerp),
     CODEBOOK: Operation(_codebook_needs, _codebook),
 }

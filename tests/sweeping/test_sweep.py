@@ -277,6 +277,7 @@ def test_a_sweep_of_post_training_does_only_the_missing_steps(server, tmp_path):
         ("relaunch", "latest"),
         ("trainer", "trainer_desc.bin"),
         ("sweep", "global_step3/model.safetensors"),
+        ("average", "model.safetensors"),
         ("validate", None),
         ("verify", None),
         ("diff", None),
@@ -291,6 +292,7 @@ def test_an_example_runs_and_prints_its_result(example, written, server, tmp_pat
         shardflow.export(root_of(CASE), tmp_path, prefect=False)
     for name, value in {"SOURCE": root_of(CASE), "TRACES": TRACES, "CLUSTER": CLUSTER, "DESTINATION": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("LAST", "1")
     done = CliRunner().invoke(app, ["run", str(CONFIGS / f"{example}.yaml")], catch_exceptions=False)
     assert f"Prefect flow run: {example}" in done.stdout
     assert written is None or (tmp_path / written).is_file()

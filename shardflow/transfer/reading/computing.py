@@ -15,6 +15,7 @@ from shardflow.checkpoint.model import Tensor
 from shardflow.errors import CheckpointError
 from shardflow.transfer.planning.moves import Computation, Operand
 from shardflow.transfer.planning.reads import Buffer
+from shardflow.transfer.reading.allocator import keep_temporaries
 from shardflow.transforms.operations import find_operation
 
 #: The most elements in one call's result and inputs. Its temporary arrays then stay in the processor's cache, and are
@@ -27,6 +28,7 @@ def compute(computation: Computation, operands: Sequence[tuple[Operand, Buffer]]
 
     Returns the largest error that the operation reported.
     """
+    keep_temporaries()
     piece, tensor = computation.piece, computation.tensor
     operation, largest = find_operation(piece.operation), 0.0
     held = [data.view(f"u{itemsize(one.tensor.dtype)}").reshape(one.shape) for one, data in operands]
@@ -51,7 +53,7 @@ def compute(computation: Computation, operands: Sequence[tuple[Operand, Buffer]]
             own[...], largest = values, max(largest, result.error)
         else:
             _round_into(values, tensor, own)
-        if operation.is_finite and not all_finite(own, tensor.dtype):
+        if operation.is_finite and not all_finite(own, tensor.dtype) and not operation.is_meant(piece, inputs):
             raise CheckpointError(
                 f"Computing {tensor.name} gives NaN, or a value that overflows {tensor.dtype}. Choose a type with "
                 "more range, or run `shardflow validate --deep` on the source to find values that are not finite."
