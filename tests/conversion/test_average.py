@@ -71,7 +71,7 @@ def test_three_formats_and_topologies_give_torchs_mean(tmp_path):
     with pytest.raises(DestinationError, match="another --weights"):
         shardflow.average(sources, tmp_path / "out")
     for source in sources:
-        assert shardflow.verify(source, tmp_path / "out").tensors == len(first)
+        assert shardflow.verify(source, tmp_path / "out").tensors == len(wanted | head)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
