@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardflow.checkpoint.boxes import Bounds
+from shardflow.checkpoint.casting import Rounded, cast_into, values_of
+from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.pieces import Derived
 
-#: Boxes are at least this high, so that rounding the right factor is a small part of the work.
-_ROWS = 128
-_DORA_ROWS = 32
-_COLUMNS_AT_ONCE = 2048
+#: A box is so large that rounding its factors is a small part of the work. A tile stays in the processor's cache, and
+#: its width fixes the order in which DoRA adds a row's squares, so a change would change results.
+_BOX, _TILE = (256, 2048), (64, 1024)
 _FLOAT64_BITS = 53
 
 
@@ -67,20 +68,33 @@ def _on_grid(factor: NDArray[Any], axis: int, scale: float = 1.0) -> NDArray[Any
     return values
 
 
-def _sum(piece: Derived, weight: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> NDArray[Any]:
-    total = np.empty(weight.shape, np.promote_types(weight.dtype, np.float32))
+def _sums(piece: Derived, inputs: Sequence[NDArray[Any]]) -> Iterator[tuple[tuple[slice, slice], NDArray[Any]]]:
+    """Yield the first input plus the scaled product of the next two, tile by tile, each tile with its place."""
+    weight, (left, right) = inputs[0], (_values(piece, inputs, at) for at in (1, 2))
     left = _on_grid(left, 1, piece.setting("scale"))
-    with _blas.held():
-        for start in range(0, weight.shape[1], _COLUMNS_AT_ONCE):
-            columns = slice(start, start + _COLUMNS_AT_ONCE)
-            total[:, columns] = left @ _on_grid(right[:, columns], 0)
-    total += 0  # The sign of a zero is all that the order could still change.
-    total += weight
-    return total
+    for columns in _slices(weight.shape[1], _TILE[1]):
+        band = _on_grid(right[:, columns], 0)
+        for rows in _slices(weight.shape[0], _TILE[0]):
+            total = (left[rows] @ band).astype(_working_type(piece), copy=False)
+            total += 0  # The sign of a zero is all that the order could still change.
+            total += values_of(weight[rows, columns], piece.inputs[0].dtype)
+            yield (rows, columns), total
+
+
+def _slices(size: int, step: int) -> Iterator[slice]:
+    return (slice(start, start + step) for start in range(0, size, step))
+
+
+def _values(piece: Derived, inputs: Sequence[NDArray[Any]], index: int) -> NDArray[Any]:
+    return values_of(inputs[index], piece.inputs[index].dtype)
+
+
+def _working_type(piece: Derived) -> str:
+    return "float64" if piece.inputs[0].dtype == "float64" else "float32"
 
 
 def merge_block(piece: Derived) -> tuple[int, ...]:
-    return _ROWS, 1
+    return _BOX
 
 
 def merge_needs(piece: Derived, box: Bounds) -> list[Bounds]:
@@ -88,17 +102,24 @@ def merge_needs(piece: Derived, box: Bounds) -> list[Bounds]:
     return [box, (rows, rank), (rank, columns), (columns,)][: len(piece.inputs)]
 
 
-def merge(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """The first input, plus the setting `scale` times the product of the next two. A fourth multiplies each column."""
-    total = _sum(piece, *inputs[:3])
-    for factors in inputs[3:]:
-        total *= factors
-    return total
+def merge(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> Rounded:
+    """The first input, plus the setting `scale` times the product of the next two. A fourth multiplies each column.
+
+    The setting `result` is the type to round to. Inputs arrive as their stored bits.
+    """
+    dtype = piece.setting("result")
+    result = np.empty(inputs[0].shape, f"u{itemsize(dtype)}")
+    with _blas.held():
+        for place, total in _sums(piece, inputs):
+            if len(inputs) > 3:
+                total *= _values(piece, inputs, 3)[place[1]]
+            cast_into(total, _working_type(piece), result[place], dtype)
+    return Rounded(result)
 
 
 def squares_along_rows(values: NDArray[Any]) -> NDArray[Any]:
-    """Sum each row's squares in float64, by adding halves, so that the order depends only on the row's length."""
-    squares: NDArray[Any] = np.square(values, dtype=np.float64)
+    """Sum each row's squares by adding halves, so that the order depends only on the row's length."""
+    squares: NDArray[Any] = np.square(values)
     while (count := squares.shape[1]) > 1:
         squares[:, : count // 2] += squares[:, count - count // 2 :]
         squares = squares[:, : count - count // 2]
@@ -106,7 +127,7 @@ def squares_along_rows(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def dora_block(piece: Derived) -> tuple[int, ...]:
-    return _DORA_ROWS, piece.shape[1]
+    return _TILE[0], piece.shape[1]
 
 
 def dora_needs(piece: Derived, box: Bounds) -> list[Bounds]:
@@ -114,11 +135,14 @@ def dora_needs(piece: Derived, box: Bounds) -> list[Bounds]:
 
 
 def dora(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Merge as `merge` does, and then give each row the length that the fourth input states."""
-    total = _sum(piece, *inputs[:3])
-    factors = inputs[3] / np.sqrt(squares_along_rows(total))
-    wanted = total[:, box[1].start : box[1].stop]
-    wanted *= factors.astype(total.dtype)[:, None]
+    """Add as `merge` does, and then give each row the length that the fourth input states."""
+    merged, squares = np.empty(inputs[0].shape, _working_type(piece)), np.zeros(len(box[0]))
+    with _blas.held():
+        for place, total in _sums(piece, inputs):
+            merged[place] = total
+            squares[place[0]] += squares_along_rows(total)
+    wanted = merged[:, box[1].start : box[1].stop]
+    wanted *= (_values(piece, inputs, 3) / np.sqrt(squares)).astype(merged.dtype)[:, None]
     return wanted
 
 

@@ -122,8 +122,8 @@ OPERATIONS = {
     DEQUANTIZE_MXFP4: Operation(fp8.mxfp4_needs, fp8.mxfp4, fp8.mxfp4_block, takes_bits=True, is_finite=True),
     FP8_CODES: Operation(fp8.codes_needs, fp8.codes, fp8.block_of, takes_bits=True, is_finite=True),
     FP8_SCALES: Operation(fp8.scales_needs, fp8.scales, takes_bits=True, is_finite=True),
-    LORA: Operation(low_rank.merge_needs, low_rank.merge, low_rank.merge_block, is_finite=True),
-    DORA: Operation(low_rank.dora_needs, low_rank.dora, low_rank.dora_block, is_finite=True),
+    LORA: Operation(low_rank.merge_needs, low_rank.merge, low_rank.merge_block, takes_bits=True, is_finite=True),
+    DORA: Operation(low_rank.dora_needs, low_rank.dora, low_rank.dora_block, takes_bits=True, is_finite=True),
     OVER_NORMS: Operation(_same_box, low_rank.over_norms, is_finite=True),
     ADD_SCALED: Operation(_same_box, low_rank.add_scaled, is_finite=True),
     MEAN: Operation(

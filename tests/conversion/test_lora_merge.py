@@ -102,7 +102,7 @@ def test_the_weights_are_those_of_peft(make, settings, tmp_path):
         ({}, 44, True),
     ],
 )
-@pytest.mark.parametrize("options", [{}, {"hf": "auto"}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"hf": "auto"}, marks=pytest.mark.slow)])
 def test_tied_and_resized_embeddings_compute_what_was_trained(settings, rows, stays_tied, options, tmp_path):
     """Where a LoRA layer is on a tied weight, PEFT's merge changes both of its uses, and so the model's outputs."""
     model = llama(tie_word_embeddings=True)
@@ -230,6 +230,17 @@ def test_the_bytes_do_not_depend_on_memory_or_workers(dora, flipped, tmp_path):
         assert_same_bits(
             load_folder(tmp_path / str(dtype)), {f"{UP}.weight": wide.to(getattr(torch, dtype or "bfloat16"))}
         )
+
+
+def test_the_product_does_not_depend_on_the_order_of_its_terms(tmp_path):
+    adapter, base, _ = large_pair(tmp_path, torch.float64)
+    merge(adapter, base, tmp_path / "first")
+    edit_tensors(
+        adapter / "adapter_model.safetensors",
+        lambda tensors: tensors.update({name: one.flip(int("lora_B" in name)) for name, one in tensors.items()}),
+    )
+    merge(adapter, base, tmp_path / "reversed")
+    assert files_in(tmp_path / "first") == files_in(tmp_path / "reversed")
 
 
 def test_a_merge_is_quantized_in_the_same_pass(tmp_path):

@@ -128,6 +128,19 @@ def test_another_process_reads_the_pinned_files_of_both_stores(replaced, job, s3
         assert shardflow.verify(adapter, tmp_path / "out", source_options=given["source_options"]).equal
 
 
+@pytest.mark.slow
+def test_dask_workers_read_both_stores(job, s3, s3_endpoint, server, tmp_path):
+    from tests.support.orchestration import dask_cluster
+
+    adapter, base, wanted = job
+    config = {"flow": "export", "source": str(adapter), "destination": str(tmp_path / "out"), **SMALL}
+    config |= {"base": upload(s3, base, "base"), "source_options": {"endpoint_url": s3_endpoint}}
+    (tmp_path / "dask").mkdir()
+    with dask_cluster(tmp_path / "dask", workers=1) as (address, *_):
+        assert shardflow.run(config, dask_scheduler=address).units > 1
+    assert_same_bits(load_folder(tmp_path / "out"), wanted)
+
+
 def test_storage_options_go_to_one_kind_of_store():
     urls, options = ["hf://a/b", "gs://c", "s3a://d", "/e"], {"token": "secret"}
     for first, wanted in (("s3://x", "s3a://d"), ("/x", "gs://c"), ("hf://x/y", "hf://a/b")):

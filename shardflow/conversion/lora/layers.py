@@ -57,11 +57,12 @@ def merged_weight(weight: Tensor, layer: Layer, transposed: bool, dtype: str, re
     if layer.magnitude:
         magnitude = view(layer.magnitude, (layer.magnitude.numel,))
         if transposed:
-            norms = _column_norms(derive(LORA, inputs, "float32", matrix.shape, scale=layer.scale), read)
+            plain = derive(LORA, inputs, "float32", matrix.shape, scale=layer.scale, result="float32")
+            norms = _column_norms(plain, read)
             inputs.append(derive(OVER_NORMS, [magnitude], "float32", magnitude.shape, norms=norms))
         else:
             operation, inputs = DORA, [*inputs, magnitude]
-    return view(derive(operation, inputs, dtype, matrix.shape, scale=layer.scale), weight.shape)
+    return view(derive(operation, inputs, dtype, matrix.shape, scale=layer.scale, result=dtype), weight.shape)
 
 
 def _column_norms(matrix: Tensor, read: Read) -> tuple[int, ...]:
