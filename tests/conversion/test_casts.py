@@ -101,7 +101,7 @@ def test_router_biases_and_asked_names_stay_without_a_config(tmp_path):
     source = save_model(tmp_path / "source", kept | {"other": floats(4)})
     result = shardflow.export(source, tmp_path / "out", dtype="bf16", keep_dtype=["norm"])
     assert_same_bits(load_folder(tmp_path / "out"), kept | {"other": floats(4).bfloat16()})
-    assert any("router bias" in note and BIAS in note for note in result.notes)
+    assert any("router bias" in note and "4 tensors" in note for note in result.notes)
     assert shardflow.verify(source, tmp_path / "out").equal
     with pytest.raises(shardflow.CheckpointError, match=r"--keep-dtype 'nrom' matches no"):
         shardflow.export(source, tmp_path / "typo", dtype="bf16", keep_dtype=["nrom"])
