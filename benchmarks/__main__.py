@@ -20,6 +20,7 @@ from benchmarks import (
     regression,
     remote,
     scale,
+    scale_out,
 )
 from benchmarks.rounds import Bench
 from tests.support.environment import isolate
@@ -29,6 +30,7 @@ _RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatro
 _COMPUTED = quantization.quantization, merging.merging, differences.differences, averaging.averaging
 _REMOTE = remote.bucket_export, remote.migrate, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
+_DASK = scale_out.scale_out, scale_out.unit_cost
 _RELEASE = (
     regression.release_on_disk,
     regression.release_on_minio,
@@ -36,7 +38,8 @@ _RELEASE = (
     regression.release_at_scale,
 )
 BENCHMARKS = {
-    benchmark.__name__: benchmark for benchmark in (*_LOCAL, *_RANK_FILES, *_COMPUTED, *_REMOTE, *_OTHERS, *_RELEASE)
+    benchmark.__name__: benchmark
+    for benchmark in (*_LOCAL, *_RANK_FILES, *_COMPUTED, *_REMOTE, *_OTHERS, *_DASK, *_RELEASE)
 }
 
 

@@ -1,0 +1,124 @@
+"""Dask workers that each have a network link of their own, and the fixed cost of a work unit in Prefect and Dask."""
+
+import contextlib
+import os
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import distributed
+
+import shardflow
+from benchmarks.buckets import service
+from benchmarks.rounds import Bench, require_equal
+from tests.support.orchestration import configured, dask_cluster
+from tests.support.servers import prefect_server
+from tests.support.synthetic import Model, Settings
+
+#: Bytes a second, each way. It is so low that the links are the limit, and not the cores that all workers share.
+_LINK = 10e6
+_WANTED_GAIN = 3.2
+_UNIT_BYTES = 256 * 2**20
+#: What a machine with a 25 Gbit/s link moves in a second, and DeepSeek-V3's weights in bfloat16.
+_MACHINE, _FRONTIER_BYTES = 25e9 / 8, 2 * 671e9
+
+
+class _Pace:
+    """Lets bytes through at the link's rate, whichever connection they come from."""
+
+    def __init__(self) -> None:
+        self._free_at, self._turn = 0.0, threading.Lock()
+
+    def wait(self, size: int) -> None:
+        with self._turn:
+            self._free_at = until = max(self._free_at, time.monotonic() - 0.02) + size / _LINK
+        time.sleep(max(until - time.monotonic(), 0))
+
+
+@contextlib.contextmanager
+def _link(endpoint: str) -> Iterator[str]:
+    """Yields the address of a relay on loopback, which passes connections on to the endpoint at the link's rate."""
+    target, up, down = ("127.0.0.1", int(endpoint.rpartition(":")[2])), _Pace(), _Pace()
+
+    def pump(source: socket.socket, sink: socket.socket, pace: _Pace) -> None:
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(2**16):
+                pace.wait(len(data))
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self) -> None:
+            with socket.create_connection(target) as service:
+                threading.Thread(target=pump, args=(self.request, service, up), daemon=True).start()
+                pump(service, self.request, down)
+
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads, request_queue_size = True, 256
+
+    with Server(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+def _seconds(config: dict[str, Any], scheduler: str) -> float:
+    started = time.monotonic()
+    shardflow.run(config, dask_scheduler=scheduler)
+    return time.monotonic() - started
+
+
+def scale_out(bench: Bench) -> None:
+    """Each worker reaches MinIO through its own link. Times are whole flows', on workers that have run one before."""
+    root, taken = bench.checkpoint("0.6 GB"), dict[str, list[float]]()
+    with service(bench.scratch, "first") as store, prefect_server(bench.scratch) as api, configured(api):
+        os.environ["STORE"], options = store.endpoint, {"endpoint_url": "env:STORE"}
+        paths = {"source": store.upload(root, "source"), "destination": "s3://bench/out"}
+        common = paths | {"source_options": options, "destination_options": options}
+        jobs = {"reshape": {"dp": 3, "memory": "64MiB"}, "verify": {}}
+        for count in (1, 4):
+            (folder := bench.scratch / f"dask{count}").mkdir()
+            with contextlib.ExitStack() as stack:
+                scheduler = stack.enter_context(dask_cluster(folder, workers=count, threads=2))[0]
+                client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
+                client.run(lambda at=store.endpoint: os.environ.update(STORE=at))
+                _seconds(common | {"flow": "validate", "deep": True, "destination": None}, scheduler)
+                for worker in client.nthreads():
+                    link = stack.enter_context(_link(store.endpoint))
+                    client.run(lambda at=link: os.environ.update(STORE=at), workers=[worker])
+                for verb, own in jobs.items():
+                    taken.setdefault(verb, []).append(_seconds(common | own | {"flow": verb}, scheduler))
+            store.remove("out")
+    print(f"\n0.6 GB on MinIO, with a link of {_LINK / 1e6:.0f} MB/s for each Dask worker")
+    for verb, (one, four) in taken.items():
+        found = f"{one / four:.2f} times, {one:.1f} s against {four:.1f} s"
+        bench.target(
+            f"{verb} on four workers {_WANTED_GAIN} times as fast as on one", one / four >= _WANTED_GAIN, found
+        )
+
+
+def unit_cost(bench: Bench) -> None:
+    """The flow submits every unit from one process, so its CPU time for a unit caps the units in a second."""
+    root, runs = Model([[(1000, 1000)]]).save(bench.scratch / "source", Settings(2, 3)), []
+    with (
+        prefect_server(bench.scratch) as api,
+        configured(api),
+        dask_cluster(bench.scratch, workers=2, threads=2) as (scheduler, *_),
+    ):
+        for number, memory in enumerate(("8MiB", "8MiB", "128KiB")):  # The first run imports what the others need.
+            config = {"flow": "reshape", "source": root, "destination": bench.scratch / str(number), "dp": 3}
+            wall, cpu = time.monotonic(), time.process_time()
+            units = shardflow.run(config | {"memory": memory}, dask_scheduler=scheduler).units
+            runs.append((units, time.monotonic() - wall, time.process_time() - cpu))
+    require_equal(root, bench.scratch / "2")
+    units, wall, cpu = (more - fewer for fewer, more in zip(runs[1], runs[2], strict=True))
+    machines = _UNIT_BYTES / (cpu / units) / _MACHINE
+    print(f"\n{units:.0f} more units: {wall / units:.3f} s each, with {cpu / units:.3f} s of the flow's CPU time")
+    print(f"  With units of 256 MiB and 25 Gbit/s each, more than {machines:.0f} machines gain nothing.")
+    print(f"  They write {_FRONTIER_BYTES / 1e12:.2f} TB in {_FRONTIER_BYTES / machines / _MACHINE:.0f} s.", flush=True)
