@@ -2,6 +2,7 @@
 
 from shardflow.checking.report import Verification
 from shardflow.flows.runtime.base import verb_flow
+from shardflow.flows.runtime.reading import reading_on_the_cluster
 from shardflow.options.checkpoints import VerifyOptions
 from shardflow.options.jobs import check_for
 from shardflow.tasks.check import compare
@@ -10,4 +11,5 @@ from shardflow.tasks.check import compare
 @verb_flow(VerifyOptions)
 def verify(options: VerifyOptions) -> Verification:
     """Compare two checkpoints tensor by tensor, or a folder with its manifests."""
-    return compare(check_for(options))
+    with reading_on_the_cluster():
+        return compare(check_for(options))

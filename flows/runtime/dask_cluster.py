@@ -64,7 +64,7 @@ class Cluster:
         self._empty_since: float | None = None
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         import distributed
 
         try:
@@ -102,7 +102,7 @@ class Cluster:
             except ImportError:
                 return None
 
-        with self._explained():
+        with self.explained():
             client = self._runner.client
             found = client.run(installed, on_error="ignore")
             hosts = {urlsplit(address).hostname for address in found}
@@ -118,12 +118,15 @@ class Cluster:
                 "that they can reach."
             )
 
+    def threads(self) -> int:
+        if (now := time.monotonic()) - self._counted >= _COUNT_EVERY_S:
+            self._threads, self._counted = sum(self._runner.client.nthreads().values()), now
+        return self._threads
+
     def places(self) -> int:
         """How many units to have submitted: one for each thread, and a few more that hide the round trip."""
         now = time.monotonic()
-        if now - self._counted >= _COUNT_EVERY_S:
-            self._threads, self._counted = sum(self._runner.client.nthreads().values()), now
-        if self._threads:
+        if self.threads():
             self._empty_since = None
         elif self._empty_since is None:
             self._empty_since = now
@@ -141,7 +144,7 @@ class Cluster:
     @contextlib.contextmanager
     def working_on(self, run: str) -> Iterator[None]:
         try:
-            with self._explained():
+            with self.explained():
                 yield
         finally:
             self._on_every_worker(merge.forget, run)

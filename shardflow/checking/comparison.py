@@ -22,7 +22,7 @@ from shardflow.transfer.planning.reads import Buffer
 from shardflow.transfer.progress import Progress
 from shardflow.transfer.reading import differences
 from shardflow.transfer.reading.checksums import compare_records, mismatch_in
-from shardflow.transfer.reading.scanning import Row, Side, bytes_in, scan
+from shardflow.transfer.reading.scanning import Looking, Row, Side, bytes_in, scan
 
 
 def verify(check: Check) -> Verification:
@@ -85,23 +85,27 @@ def _compare_sides(sides: tuple[Opened, Opened], check: Check, tally: Tally) -> 
 
 def _compare(pairs: Sequence[Pair], sides: list[Side], check: Check, tally: Tally) -> int:
     """Read both tensors of each pair, and return the number of bytes."""
-
-    def mismatch(pair: Pair, cast: int, start: int, data: list[Buffer]) -> differences.Mismatch | None:
-        dtypes = [tensor.dtype for tensor in pair.tensors]
-        found = differences.compare(start, data[cast], dtypes[cast], data[1 - cast], dtypes[1 - cast])
-        return found._replace(values=(found.values[1], found.values[0])) if found and cast else found
-
-    def look(row: int, start: int, data: list[Buffer]) -> list[differences.Mismatch | None] | None:
-        found = [mismatch(pairs[row], cast, start, data) for cast in pairs[row].originals]
-        return found if any(found) else None
-
-    rows = [Row(pair.tensors, pair.count) for pair in pairs]
+    rows = [Row(pair.tensors, pair.count, pair.originals) for pair in pairs]
     if size := bytes_in(rows):
-        for row, seen in scan(sides, rows, look, check.memory, check.workers, Progress(0, size)).items():
+        for row, seen in scan(
+            sides, rows, Looking(_mismatches), check.memory, check.workers, Progress(0, size)
+        ).items():
             by_cast = [list(filter(None, found)) for found in zip(*seen, strict=True)]
             if all(by_cast):
                 _report(pairs[row], differences.combined(by_cast[0]), tally)
     return size
+
+
+def _mismatches(row: Row, start: int, data: list[Buffer]) -> list[differences.Mismatch | None] | None:
+    """Return how the bytes differ under each cast that the row allows."""
+
+    def mismatch(cast: int) -> differences.Mismatch | None:
+        dtypes = [tensor.dtype for tensor in row.tensors]
+        found = differences.compare(start, data[cast], dtypes[cast], data[1 - cast], dtypes[1 - cast])
+        return found._replace(values=(found.values[1], found.values[0])) if found and cast else found
+
+    found = list(map(mismatch, row.originals))
+    return found if any(found) else None
 
 
 def _report(pair: Pair, mismatch: differences.Mismatch, tally: Tally) -> None:

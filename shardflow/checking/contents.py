@@ -21,7 +21,7 @@ from shardflow.transfer.progress import Progress
 from shardflow.transfer.reading import differences
 from shardflow.transfer.reading.checksums import Span, compare_records, mismatch_in
 from shardflow.transfer.reading.digests import read_spans, unread
-from shardflow.transfer.reading.scanning import Row, Side, bytes_in, scan
+from shardflow.transfer.reading.scanning import Looking, Row, Side, bytes_in, scan
 
 
 @dataclass
@@ -63,6 +63,13 @@ def _odd_values(start: int, data: Buffer, dtype: str) -> _Odd | None:
     return _Odd(nans, int((~finite).sum()) - nans, start + int(finite.argmin()))
 
 
+def _look(row: Row, start: int, data: list[Buffer]) -> _Seen | None:
+    dtypes = [tensor.dtype for tensor in row.tensors]
+    odd = [_odd_values(start, *typed) for typed in zip(data, dtypes, strict=True)]
+    mismatch = differences.compare(start, data[0], dtypes[0], data[1], dtypes[1]) if data[1:] else None
+    return _Seen(odd, mismatch) if mismatch or any(odd) else None
+
+
 def check_values(
     checkpoint: Checkpoint, store: Store, remarks: Remarks, memory: int, workers: int, progress: Progress
 ) -> list[Span]:
@@ -75,14 +82,8 @@ def check_values(
     remarks.findings += differing_replicas(checkpoint, store)
     side = Side(checkpoint.sources, store)
     for rows in filter(bytes_in, (pairs, singles)):
-
-        def look(row: int, start: int, data: list[Buffer], rows: list[Row] = rows) -> _Seen | None:
-            dtypes = [tensor.dtype for tensor in rows[row].tensors]
-            odd = [_odd_values(start, *typed) for typed in zip(data, dtypes, strict=True)]
-            mismatch = differences.compare(start, data[0], dtypes[0], data[1], dtypes[1]) if data[1:] else None
-            return _Seen(odd, mismatch) if mismatch or any(odd) else None
-
-        for row, seen in scan([side] * len(rows[0].tensors), rows, look, memory, workers, progress).items():
+        sides = [side] * len(rows[0].tensors)
+        for row, seen in scan(sides, rows, Looking(_look), memory, workers, progress).items():
             _remark_on(checkpoint, rows[row].tensors, seen, remarks)
     if pairs:
         remarks.notes.append(f"Compared {counted(len(pairs), 'working weight')} with the masters.")

@@ -4,6 +4,7 @@ A tensor is always cut into the same blocks, and the blocks' sums are added exac
 memory, on the number of workers, or on the order in which the blocks arrive.
 """
 
+import functools
 import math
 import os
 import threading
@@ -22,7 +23,7 @@ from shardflow.transfer.planning.reads import Buffer
 from shardflow.transfer.progress import Progress
 from shardflow.transfer.reading.allocator import keep_temporaries
 from shardflow.transfer.reading.checksums import check_sources
-from shardflow.transfer.reading.scanning import Row, Side, bytes_in, scan
+from shardflow.transfer.reading.scanning import Looking, Row, Side, bytes_in, scan
 
 #: So few elements that a block stays in the processor's cache, and so many that threads seldom wait for the GIL.
 _BLOCK = 1 << 17
@@ -95,29 +96,27 @@ def movements(sides: Sequence[Side], rows: Sequence[Row], memory: int, workers: 
 def _totals(
     sides: Sequence[Side],
     rows: Sequence[Row],
-    empty: Callable[[], Total],
+    empty: type[Total],
     of_block: Callable[..., Total],
     memory: int,
     workers: int | None,
 ) -> list[Total]:
     keep_temporaries()
-    totals, turn = [empty() for _ in rows], threading.Lock()
-
-    def look(row: int, start: int, data: list[Buffer]) -> None:
-        with np.errstate(all="ignore"):
-            part = of_block(*(values_of(bits, one.dtype) for bits, one in zip(data, rows[row].tensors, strict=True)))
-        with turn:
-            totals[row].add(part)
-
     workers = workers or max(os.cpu_count() or 1, defaults.WORKERS)
     if not any(side.store.remote for side in sides):
         memory = min(memory, workers * (len(sides) + 1) * _LOCAL_WINDOW_BYTES)
     # A worker holds a window for each side, one for reading, and about as much again to compute in.
     memory = memory * (len(sides) + 1) // (len(sides) + 2)
-    scan(sides, rows, look, memory, workers, Progress(0, bytes_in(rows)), _BLOCK)
+    looking = Looking(functools.partial(_of_bytes, of_block), _BLOCK, empty.add)
+    totals = scan(sides, rows, looking, memory, workers, Progress(0, bytes_in(rows)))
     for side in sides:
         check_sources(side.sources, side.spans, side.store)
-    return totals
+    return [totals[index][0] if index in totals else empty() for index in range(len(rows))]
+
+
+def _of_bytes(of_block: Callable[..., Total], row: Row, start: int, data: list[Buffer]) -> Total:
+    with np.errstate(all="ignore"):
+        return of_block(*(values_of(bits, one.dtype) for bits, one in zip(data, row.tensors, strict=True)))
 
 
 def _widened(values: Values) -> Values:

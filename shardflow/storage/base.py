@@ -4,8 +4,8 @@ import copy
 import mmap
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import msgspec
 from zlib_ng import zlib_ng
@@ -101,6 +101,8 @@ class Store(ABC):
     def __init__(self, scheme: str, root: str) -> None:
         self.scheme = scheme
         self.root = root
+        #: The storage options as they were given, with which another process opens the same store.
+        self.opened_with: Mapping[str, Any] = {}
         #: Called just before each try at a request that changes something. It raises to forbid the change.
         self._guard: Callable[[], None] = lambda: None
 

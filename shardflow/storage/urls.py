@@ -28,8 +28,11 @@ def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
     scheme = scheme.lower()
     resolved = {key: _resolve(key, value) for key, value in (options or {}).items()}
     if scheme in ("s3", "s3a"):
-        return _open_s3(url, rest.strip("/"), resolved)
-    return _open_generic(f"{scheme}://{rest}", scheme, resolved)
+        store = _open_s3(url, rest.strip("/"), resolved)
+    else:
+        store = _open_generic(f"{scheme}://{rest}", scheme, resolved)
+    store.opened_with = options or {}
+    return store
 
 
 def find_file(url: str, options: Mapping[str, Any] | None) -> tuple[Store, Entry | None]:

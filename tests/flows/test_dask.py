@@ -1,7 +1,11 @@
 """The flows on a real Dask scheduler, with workers in processes of their own."""
 
+import dataclasses
+
 import distributed
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import shardflow
 from tests.support.buckets import download, upload
@@ -29,6 +33,11 @@ def job(tmp_path):
     return {"flow": "reshape", "source": root, "destination": tmp_path / "out", "dp": 3, "memory": "128KiB"}
 
 
+def bytes_asked_for(requests):
+    spans = [span.removeprefix("bytes=").split("-") for request in requests if (span := request.headers["Range"])]
+    return sum(int(last) - int(first) for first, last in spans)
+
+
 def test_workers_read_blocks_and_move_every_tensor_themselves(cluster, server, s3, s3_endpoint, tmp_path, monkeypatch):
     root = Model([[(1000, 1000)] * 3]).save(tmp_path / "source", Settings(4, 3))
     shardflow.reshape(root, tmp_path / "direct", dp=2, prefect=False)
@@ -46,11 +55,43 @@ def test_workers_read_blocks_and_move_every_tensor_themselves(cluster, server, s
             lambda: len(__import__("shardflow.transfer.running.tickets").transfer.running.tickets.workers)
         )
     assert download(s3, "new") == files_in(tmp_path / "direct")
-    reads = (request.headers["Range"] for request in log if "/run/" in request.path)
-    spans = [span.removeprefix("bytes=").split("-") for span in reads if span]
-    assert 0 < sum(int(last) - int(first) for first, last in spans) < result.size / 20
+    assert 0 < bytes_asked_for(request for request in log if "/run/" in request.path) < result.size / 20
     assert not [request for request in log if "partNumber" in request.path]
     assert set(kept.values()) == {0}
+
+
+def test_workers_do_the_reading_of_every_check(cluster, server, s3, s3_endpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardflow.transfer.reading.sharing.LEAST_SHARE_BYTES", 2**20)
+    root = Model([[(1001, 500), (7,), (300, 301)]]).save(tmp_path / "source", Settings(4, 3))
+    shardflow.export(root, tmp_path / "model", prefect=False)
+    weights = load_file(tmp_path / "model" / "model.safetensors")
+    name = max(weights, key=lambda name: weights[name].numel())
+    weights[name][[2, 900], 5] = torch.tensor([-1.0, torch.nan])
+    save_file(weights, tmp_path / "model" / "model.safetensors")
+    first, second = upload(s3, root, "run"), upload(s3, tmp_path / "model", "model")
+    options = {"source_options": {"endpoint_url": "env:STORE"}}
+    both = options | {"source": first, "destination": second, "destination_options": options["source_options"]}
+
+    def outcome(verb, parameters, **settings):
+        try:
+            result = shardflow.run({"flow": verb} | parameters, **settings)
+        except shardflow.CheckpointError as error:
+            result = error.report
+        return dataclasses.replace(result, seconds=0, flow_run=None)
+
+    with distributed.Client(cluster[0], set_as_default=False) as client:
+        client.run(lambda: __import__("os").environ.update(STORE=s3_endpoint))
+    found = []
+    for job in [("verify", both), ("diff", both), ("validate", options | {"source": second, "deep": True})]:
+        with proxy(s3_endpoint) as (endpoint, log):
+            monkeypatch.setenv("STORE", endpoint)  # Only the flow's own requests pass here.
+            found.append(outcome(*job, dask_scheduler=cluster[0]))
+        assert bytes_asked_for(log) < 2**20
+        monkeypatch.setenv("STORE", s3_endpoint)
+        assert found[-1] == outcome(*job)
+    assert [(one.name, one.elements, one.first) for one in found[0].differences] == [(name, 2, (2, 5))]
+    assert found[1].tensors[0].name == name
+    assert "1 NaN" in found[2].findings[0]
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
 """Streams stored files for their CRC32s, in bounded memory."""
 
 import bisect
+import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from zlib_ng import zlib_ng
 
@@ -12,6 +13,7 @@ from shardflow.storage.base import Store
 from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
 from shardflow.transfer.progress import Progress, raise_if_stopped, stop_requests
 from shardflow.transfer.reading.checksums import Span, Spans, by_file
+from shardflow.transfer.reading.sharing import Share, readers_for, share_bytes
 
 #: A file's index, and a start and a stop in it.
 Range = tuple[int, int, int]
@@ -40,10 +42,49 @@ def read_spans(
     workers: int,
     progress: Progress | None = None,
 ) -> list[Span]:
+    """Return the CRCs of the ranges. On a cluster, the workers do the reading."""
+    ranges = list(ranges)
+    if others := readers_for(total := sum(stop - start for _, start, stop in ranges)):
+        shares = _shares(files, ranges, share_bytes(total, others))
+        return [span for spans in others.results(shares, [store], memory, workers, progress) for span in spans]
+    return _read_here(store, dict(enumerate(files)), ranges, memory, workers, progress)
+
+
+def _shares(files: Sequence[SourceFile], ranges: list[Range], size: int) -> Iterator[Share[list[Span]]]:
+    def share(own: list[Range], filled: int) -> Share[list[Span]]:
+        return Share(functools.partial(_read_share, {index: files[index] for index, _, _ in own}, own), filled)
+
+    own, filled = list[Range](), 0
+    for index, start, stop in _cut(ranges, size):
+        if filled + stop - start > size:
+            yield share(own, filled)
+            own, filled = [], 0
+        own.append((index, start, stop))
+        filled += stop - start
+    yield share(own, filled)
+
+
+def _read_share(
+    files: Mapping[int, SourceFile], ranges: list[Range], stores: Sequence[Store], memory: int
+) -> list[Span]:
+    return _read_here(stores[0], files, ranges, memory, 1, None)
+
+
+def _cut(ranges: Iterable[Range], size: int) -> Iterator[Range]:
+    return ((index, at, min(at + size, stop)) for index, start, stop in ranges for at in range(start, stop, size))
+
+
+def _read_here(
+    store: Store,
+    files: Mapping[int, SourceFile],
+    ranges: list[Range],
+    memory: int,
+    workers: int,
+    progress: Progress | None,
+) -> list[Span]:
     size = max(min(store.max_read_bytes, memory // 2), 1)
     threads = max(min(max(REQUESTS_AT_ONCE, workers) if store.remote else workers, memory // (2 * size)), 1)
-    edges = [record_edges(file) for file in files]
-    chunks = ((index, at, min(at + size, stop)) for index, start, stop in ranges for at in range(start, stop, size))
+    edges, chunks = {index: record_edges(file) for index, file in files.items()}, _cut(ranges, size)
     turn, stopped, requests = threading.Lock(), threading.Event(), stop_requests.get()
 
     def take() -> Range | None:
