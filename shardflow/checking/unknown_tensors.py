@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from shardflow.checking.opening import Opened
 from shardflow.checking.pairing import Pairing
 from shardflow.checking.saved_values import flattened, saved_values
+from shardflow.checkpoint.account import REDUNDANT
 from shardflow.checkpoint.footprints import Coverage, Stretch, footprint
 from shardflow.checkpoint.model import Checkpoint, Role, Tensor
 from shardflow.checkpoint.pieces import Whole
@@ -67,7 +68,7 @@ def _unknown_tensors(checkpoint: Checkpoint, other_models: tuple[str, ...]) -> d
     listed = Coverage(keyed)
     for index, record, stretch in records:  # A reader need not list the keys of every file.
         is_seen = (record.size, record.crc) in copies or known.touches(stretch) or listed.touches(stretch)
-        if record.size > _NUMBER_BYTES and not is_seen:
+        if record.size > _NUMBER_BYTES and not is_seen and checkpoint.account.dropped.get(record.name) != REDUNDANT:
             path = checkpoint.sources.files[index].path.removeprefix(f"{checkpoint.tag}/")
             found = Tensor("", Role.OPAQUE, "uint8", (record.size,), Whole(index, record.offset))
             unknown.setdefault(path, []).append(found)

@@ -12,7 +12,7 @@ from shardflow.families.family import TOKEN_IDS, VOCABULARY, Family, Naming, Par
 from shardflow.families.mapping_files import family_of_mapping
 from shardflow.families.naming_files import Terms, load_naming, naming_file, template_of
 from shardflow.families.presets import apply_extends, preset, preset_names, preset_with_bases
-from shardflow.families.schema import Blocks, FamilyFile, NamingFile
+from shardflow.families.schema import BUILT_IN, Blocks, FamilyFile, NamingFile
 from shardflow.settings.errors import nearest
 from shardflow.settings.files import Document, read_document
 from shardflow.settings.yaml_values import KeyPath
@@ -28,22 +28,23 @@ _VARIABLES = (
 @functools.cache
 def family_files() -> dict[str, FamilyFile]:
     """The built-in families' files, by name."""
-    return {name: preset_with_bases("families", name).validate(FamilyFile) for name in preset_names("families")}
+    names = preset_names("families")
+    return {name: preset_with_bases("families", name).validate(FamilyFile, BUILT_IN) for name in names}
 
 
 @functools.cache
 def _built_in_family(name: str) -> Family:
-    return _family(preset("families", name), {})
+    return _family(preset("families", name), {}, BUILT_IN)
 
 
 @functools.cache
 def _built_in_naming(name: str) -> tuple[Document, NamingFile]:
-    return naming_file(preset("namings", name))
+    return naming_file(preset("namings", name), BUILT_IN)
 
 
 @functools.cache
 def _shared_blocks() -> Blocks:
-    return preset("families/shared", "blocks").validate(Blocks)
+    return preset("families/shared", "blocks").validate(Blocks, BUILT_IN)
 
 
 def load_family(choice: str, storage_options: Mapping[str, Any]) -> Family:
@@ -62,14 +63,15 @@ def load_family(choice: str, storage_options: Mapping[str, Any]) -> Family:
     return family_of_mapping(document)
 
 
-def _family(document: Document, storage_options: Mapping[str, Any]) -> Family:
+def _family(document: Document, storage_options: Mapping[str, Any], context: str | None = None) -> Family:
     apply_extends(document, "families")
-    file = document.validate(FamilyFile)
+    file = document.validate(FamilyFile, context)
     known = _shared_blocks() | file.own_blocks
     variables = [*_VARIABLES, *file.fields, *file.implied, *file.optional]
-    document.refuse(dict(_problems(file, known, variables)))
+    if context != BUILT_IN:
+        document.refuse(dict(_problems(file, known, variables)))
     blocks = {name: known[name] for name in file.blocks}
-    terms = Terms(file.name, blocks, file.fields, [*file.optional, *TOKEN_IDS], variables)
+    terms = Terms(file.name, blocks, file.fields, [*file.optional, *TOKEN_IDS], variables, context == BUILT_IN)
 
     def naming(choice: str, key: str) -> Naming:
         if not _PRESET.fullmatch(choice):

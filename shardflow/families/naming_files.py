@@ -37,6 +37,8 @@ class Terms(NamedTuple):
     fields: Mapping[str, ConfigField]
     optional: list[str]
     variables: list[str]
+    #: A shipped family's formulas are checked by the tests, and not each time that it is loaded.
+    is_built_in: bool = False
 
     def field_names(self) -> dict[str, str]:
         """Every name of a field, with the one that config.json has."""
@@ -51,9 +53,9 @@ def template_of(part: str, entry: PartEntry, kind: str) -> str:
     return f"{part}{_NUMBERS[entry.per]}.{kind}"
 
 
-def naming_file(document: Document) -> tuple[Document, NamingFile]:
+def naming_file(document: Document, context: str | None = None) -> tuple[Document, NamingFile]:
     apply_extends(document, "namings")
-    return document, document.validate(NamingFile)
+    return document, document.validate(NamingFile, context)
 
 
 def load_naming(document: Document, file: NamingFile, terms: Terms, is_hub: bool, name: str = "") -> Naming:
@@ -152,7 +154,7 @@ def _rules(entry: RuleEntry, parts: Mapping[str, PartEntry], prefixes: list[str]
 
 
 def _formula_problems(path: KeyPath, formulas: list[str | None], terms: Terms) -> _Problems:
-    for formula in formulas:
+    for formula in () if terms.is_built_in else formulas:
         if problem := formula and unknown_variable(formula, terms.variables):
             yield path, problem
 

@@ -77,7 +77,11 @@ def read_model(
 def best_match(family: Family, tensors: Mapping[str, Tensor], scope: Mapping[str, Any]) -> Match:
     """Match the names with the first of the family's namings that leaves the fewest unknown."""
     few = without_further_experts(tensors)
-    matches = (match_names(naming, few, "weights", scope) for naming in family.every_naming)
+    matches = []
+    for naming in family.every_naming:
+        matches.append(match_names(naming, few, "weights", scope))
+        if not matches[-1].unknown:
+            break
     match = min(matches, key=lambda match: len(match.unknown))
     return match if len(few) == len(tensors) else match_names(match.naming, tensors, "weights", scope)
 

@@ -2,13 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from shardflow.families.expressions import compiled
 
+#: The context in which the shipped files are validated. Their formulas are checked by the tests, and compiled only
+#: when they are used, since compiling all would take as long as converting a small model.
+BUILT_IN = "built in"
 
-def _checked(expression: str) -> str:
-    compiled(expression)
+
+def _checked(expression: str, info: ValidationInfo) -> str:
+    if info.context != BUILT_IN:
+        compiled(expression)
     return expression
 
 

@@ -55,7 +55,7 @@ class Document:
         if lines:
             raise UsageError("\n".join(lines))
 
-    def validate(self, model: type[Model]) -> Model:
+    def validate(self, model: type[Model], context: Any = None) -> Model:
         """The data as a pydantic model, or any type that pydantic can check. Give models `extra="forbid"`."""
         import pydantic
 
@@ -63,10 +63,10 @@ class Document:
         adapter, data = pydantic.TypeAdapter(model), self.data
         try:
             try:
-                checked = adapter.validate_python(data)
+                checked = adapter.validate_python(data, context=context)
             except pydantic.ValidationError as error:
                 data = self._with_numbers_as_text(error.errors())
-                checked = adapter.validate_python(data)
+                checked = adapter.validate_python(data, context=context)
         except pydantic.ValidationError as error:
             self.refuse(explain(model, data, error.errors()))
             raise

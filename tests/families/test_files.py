@@ -8,6 +8,9 @@ import pytest
 
 import shardflow
 from shardflow.families.loading import load_family
+from shardflow.families.naming_files import naming_file
+from shardflow.families.presets import preset, preset_names
+from shardflow.families.schema import Blocks
 from tests.families.test_hf import assert_same_logits, export, loaded
 from tests.support import cases
 from tests.support.lookalikes import neox_llama
@@ -121,3 +124,12 @@ def test_an_export_without_hf_imports_neither_pydantic_nor_jinja(tmp_path):
     code = "import shardflow, sys; shardflow.export(*sys.argv[1:]); print({'pydantic', 'jinja2'} & set(sys.modules))"
     command = [sys.executable, "-c", code, cases.root_of("z3_fp32_dp2"), tmp_path]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip() == "set()"
+
+
+def test_the_shipped_files_pass_the_checks_that_are_skipped_when_they_load():
+    for name in preset_names("namings"):
+        naming_file(preset("namings", name))
+    preset("families/shared", "blocks").validate(Blocks)
+    for name in preset_names("families"):
+        by_address = load_family(str(CONFIGS / "families" / f"{name}.yaml"), {})
+        assert by_address == load_family(name, {})

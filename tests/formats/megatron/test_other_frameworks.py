@@ -58,7 +58,7 @@ def test_megatron_s_column_of_the_table(kind, cell, tmp_path):
     assert bool(shardflow.inspect(tmp_path / "out").param_groups) == (cell == "all")
     wanted = {name: tensor for name, tensor in wanted.items() if cell == "all" or "/" not in name}
     assert_same_bits(state_of(tmp_path / "out", tmp_path / "back", cell == "all"), wanted)
-    assert_verifies(source, tmp_path / "out")
+    assert shardflow.verify(source, tmp_path / "out").tensors >= len(wanted)
 
 
 @pytest.mark.parametrize("target", [target for kind, target, cell in table() if (kind, cell) == ("Megatron", "all")])
