@@ -252,6 +252,11 @@ blocks:
       v_head_dim: v_head_dim
     require_to_write:
       - {that: rope_interleave, else: its rotary rows are not in neighbouring pairs (rope_interleave is false)}
+      - that: has('query_down.weight')
+        else: >-
+          this model has no q_lora_rank, and Megatron-Core 0.19 then puts a norm into linear_q_proj that the model
+          lacks. The job needs a release or a layer spec without that norm
+        warn: true
       - that: "'yarn' in rope_scaling.values() and rope_scaling.get('truncate', true)"
         else: "its rope_scaling is not YaRN with truncate, which is all that Megatron's MLA has"
       - that: (args.original_max_position_embeddings, args.beta_fast | default(32), args.beta_slow | default(1)) == (4096, 32, 1)

@@ -231,6 +231,8 @@ def _vocabulary_size(
     rows = min(tensor.shape[0] if tensor.shape else 0 for tensor in tensors)
     real = min((model.unpadded_rows[t.name] for t in tensors if t.name in model.unpadded_rows), default=None)
     written = evidence.stated(VOCABULARY)
+    if match.naming.carries_config and real and evidence.run.args.get(VOCABULARY) == real:
+        written = evidence.given.get(VOCABULARY)  # The run's own size, or --vocab-size, outranks a config beside it.
     stated = typed_as(written, "int")
     if written is not None and stated is None:
         raise UsageError(f"{VOCABULARY} must be a whole number above 0, not {written!r}.")

@@ -44,7 +44,10 @@ def build_model(job):
 
 
 class Recorder(TrainerCallback):
-    trainer = state = case = None
+    trainer = state = case = save_at = None
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = state.global_step == self.save_at
 
     def on_step_begin(self, args, state, control, **_):
         if self.state is None:
@@ -85,13 +88,13 @@ def run_rank(rank, job, rendezvous):
         weight_decay=0.1,
         warmup_steps=1,
         logging_steps=1,
-        save_strategy="steps" if "save_at" in job else "no",
-        save_steps=job.get("save_at", STEPS),
+        save_strategy="no",
         disable_tqdm=True,
         report_to=[],
     )
     tokens = torch.randint(oracle.VOCAB, (8 * oracle.GLOBAL_BATCH, 8), generator=torch.Generator().manual_seed(0))
     recorder = Recorder()
+    recorder.save_at = job.get("save_at")
     data = [dict(input_ids=row, labels=row) for row in tokens]
     recorder.trainer = trainer = Trainer(build_model(job), arguments, train_dataset=data, callbacks=[recorder])
     trainer.train(resume_from_checkpoint=job["resume"])

@@ -26,6 +26,19 @@ def download(name, folder, *patterns):
         "import sys, huggingface_hub as hub; "
         "hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=sys.argv[3:])"
     )
+    return _online(code, name, folder, *patterns)
+
+
+def download_files(name, folder, *files):
+    """The same for files that are known by name, which needs no listing of the repository."""
+    code = (
+        "import sys, huggingface_hub as hub; "
+        "[hub.hf_hub_download(sys.argv[1], file, local_dir=sys.argv[2]) for file in sys.argv[3:]]"
+    )
+    return _online(code, name, folder, *files)
+
+
+def _online(code, name, folder, *patterns):
     online = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
     subprocess.run([sys.executable, "-c", code, name, folder, *patterns], env=online, timeout=900, check=True)
     return folder

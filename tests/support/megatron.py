@@ -34,9 +34,9 @@ def printed_flags(result):
 
 
 def assert_verifies(source, result):
-    """No tensor may lack a counterpart but random states, the Trainer's arguments, and the masters' working copies."""
+    """No tensor may lack a counterpart but random states, the Trainer's arguments, and copies of the masters."""
     skipped = [one.name for one in shardflow.verify(source, result).not_compared if one.tensor]
-    assert [name for name in skipped if not re.match("weight/|training_args|.*rng", name)] == []
+    assert [name for name in skipped if not re.match("weight/|model.safetensors|training_args|.*rng", name)] == []
 
 
 def recorded(case):

@@ -127,6 +127,8 @@ class Keys:
         word = word or next((part for part in reversed(key.split(".")) if not part.isdigit()), key)
         if not reason and self._written.mentions(word):
             return Line(key, "carried")
+        if not reason and key in self._account.computed:
+            return Line(key, "computed", self._account.computed[key])
         reason = reason or _reason(self._account.dropped, key) or f"{NO_PLACE}, or makes it anew"
         return Line(key, "dropped", reason, topic=topic)
 

@@ -63,6 +63,10 @@ def lay_out_megatron(
     weights = _weights(source)
     if target.layer_spec and not config:
         output.warnings.append(f"--layer-spec has no effect, since {source.url} has Megatron's keys, and keeps them.")
+    if config:
+        output.notes += [f"{what} has no place in Megatron, and is left out." for what in source.training.not_portable]
+        source.account.compute(["global_steps"], "Megatron calls it iteration")
+        source.account.compute(["global_samples"], "Megatron calls it consumed_train_samples")
     if with_optimizer and config and (frozen := [t.name for t in source.with_role(Role.FROZEN)]):
         output.warnings.append(f"These have no optimizer state, so the next job must freeze them: {some(frozen, 3)}.")
     if settings.weights_only:

@@ -20,7 +20,7 @@ from shardflow.formats.megatron.keys import Box
 from shardflow.formats.megatron.slicing import Boxes
 from shardflow.transforms.steps import Unstack
 from tests.support.cases import assert_same_bits, load_folder
-from tests.support.hub import TORCH_NATIVE, config_in, download, save_model
+from tests.support.hub import TORCH_NATIVE, config_in, download_files, save_model
 from tests.support.megatron import CASES, assert_verifies, printed_flags
 
 SAVED = sorted(path.parent.name for path in CASES.glob("*/hf_config.json"))
@@ -48,7 +48,7 @@ MODELS = {
     "qwen2_moe": (QWEN_MOE | WINDOW | {"shared_expert_intermediate_size": 10, "decoder_sparse_step": 2}, {}),
     "qwen3_moe": (QWEN_MOE | WINDOW | {"norm_topk_prob": True, "head_dim": 4}, {"tp": 2}),
     "deepseek_v3": (MLA | {"rope_parameters": MLA_YARN, "max_position_embeddings": 163840}, {}),
-    "deepseek_v3, local": (MLA | {"q_lora_rank": None, "first_k_dense_replace": 0}, {"layer_spec": "local", "ep": 2}),
+    "deepseek_v3, local": (MLA | {"first_k_dense_replace": 0}, {"layer_spec": "local", "ep": 2}),
 }
 IN_CI = ("deepseek_v3",)
 
@@ -126,7 +126,8 @@ def test_megatron_starts_from_the_hub_s_folder_with_the_printed_flags_and_its_sa
 
 @pytest.mark.slow
 def test_a_real_model_makes_the_round_trip(tmp_path):
-    hub = download("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "hub", "*.json", "model.safetensors", "merges.txt")
+    files = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    hub = download_files("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "hub", *files)
     shardflow.reshape(hub, tmp_path / "megatron", format="megatron", tp=3, pp=2)
     assert_verifies(hub, tmp_path / "megatron")
     shardflow.export(tmp_path / "megatron", tmp_path / "back", hf="auto")
@@ -236,6 +237,31 @@ def test_multi_token_prediction_is_dropped_with_its_reason(tmp_path):
     assert sum(one.count for one in result.account if "multi-token" in one.reason) == len(extra)
     assert "multi-token-prediction" in result.warnings[0]
     assert {one.name for one in shardflow.verify(hub, tmp_path / "megatron").not_compared if one.tensor} == set(extra)
+
+
+@pytest.mark.slow
+def test_megatron_s_multi_token_prediction_is_carried_to_megatron_and_dropped_for_the_hub(megatron, tmp_path):
+    job = ["--model", "deepseek_v3", "--spec", "te_layout", "--no-hf"]
+    saved, _ = megatron.run(tmp_path / "job", *job, "--", "--mtp-num-layers", 1)
+    assert any(key.startswith("exp_avg/mtp.") for key in saved)
+    source = tmp_path / "job" / "checkpoint"
+    shardflow.reshape(source, tmp_path / "resized", ep=2)
+    resumed = ["--like", tmp_path / "job", "--resume", tmp_path / "resized", "--no-hf", "--ep", 2, "--dp", 2]
+    assert_same_bits(megatron.run(tmp_path / "resumed", *resumed)[0], saved)
+    result = shardflow.export(source, tmp_path / "hub", hf="auto", with_optimizer=True)
+    assert "multi-token-prediction" in result.warnings[0]
+    shardflow.export(source, tmp_path / "weights", hf="auto")
+    assert_logits(tmp_path / "weights", tmp_path / "job")
+
+
+def test_a_given_vocabulary_size_wins_over_the_config_beside_the_checkpoint(tmp_path):
+    hub = hub_folder(LLAMA, tmp_path)
+    shardflow.reshape(hub, tmp_path / "megatron", format="megatron")
+    shardflow.export(tmp_path / "megatron", tmp_path / "back", hf="auto", vocab_size=30)
+    name = "model.embed_tokens.weight"
+    assert load_folder(tmp_path / "back")[name].equal(load_folder(hub)[name][:30])
+    assert config_in(tmp_path / "back")["vocab_size"] == 30
+    assert "--hf auto" in shardflow.export(tmp_path / "megatron", tmp_path / "keys").warnings[0]
 
 
 def test_an_fp8_release_is_dequantized_on_the_way(tmp_path):

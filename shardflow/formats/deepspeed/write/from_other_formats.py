@@ -134,6 +134,8 @@ def _require_training_state(source: Checkpoint, by_name: bool) -> None:
             "Its optimizer was saved flattened, without its groups' lists, and DeepSpeed loads by position. "
             'Pass --param-groups FILE with the job\'s groups in order, as [{"params": ["name", ...]}, ...]. '
             "The output of `shardflow inspect --json` is such a file to start from."
+            + " For transformers' model, pass --hf auto instead."
+            * (source.format == "megatron")
         )
     held = {name for group in source.groups for name in group.names if source.find(Role.MASTER, name)}
     if unsorted := [tensor.name for tensor in source.with_role(Role.WEIGHT, Role.MASTER) if tensor.name not in held]:
