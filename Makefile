@@ -3,6 +3,7 @@ PYTHON ?= python3
 BENCH_DIR ?= .tools/bench
 FUZZ_ROUNDS ?= 3000
 FUZZ_SEED ?= 1
+SOAK_SAVES ?= 6
 LOWEST_DIR ?= .tools/lowest
 
 BIN := .venv/bin
@@ -13,7 +14,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib shardflow
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-slow test-install test-lowest fuzz lint bench bench-profile bench-place s3-server rclone azurite clean
+.PHONY: demo setup test test-slow test-soak test-install test-lowest fuzz lint bench bench-profile bench-place s3-server rclone azurite clean
 
 demo: .venv/.package
 	$(BIN)/shardflow demo shardflow-demo
@@ -26,6 +27,10 @@ test: setup
 # Every real checkpoint resumed in DeepSpeed at six sizes and stages, and files over 4 GiB. It needs a C++ compiler.
 test-slow: setup .tools/paddle/.installed
 	$(BIN)/python -m pytest -m slow
+
+# `serve` over three trainers that save and prune, killed and restarted twice. It takes a few minutes.
+test-soak: s3-server
+	SOAK_SAVES=$(SOAK_SAVES) $(BIN)/python -m pytest -m slow --capture no tests/flows/test_soak.py
 
 test-install: .venv/.package
 	bash tests/install.sh

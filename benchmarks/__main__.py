@@ -12,6 +12,7 @@ from benchmarks import (
     dcp_export,
     differences,
     flow_overhead,
+    listing,
     local,
     megatron,
     merging,
@@ -28,7 +29,7 @@ from tests.support.environment import isolate
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
 _RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron
 _COMPUTED = quantization.quantization, merging.merging, differences.differences, averaging.averaging
-_REMOTE = remote.bucket_export, remote.migrate, remote.tls
+_REMOTE = remote.bucket_export, remote.migrate, listing.listing, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _DASK = scale_out.scale_out, scale_out.unit_cost
 _RELEASE = (

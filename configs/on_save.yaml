@@ -6,5 +6,6 @@ source: ${SOURCE}
 destination: ${DESTINATION}
 dtype: bf16
 trigger: true
+on_failure: ${ALERTS:-} # A webhook's URL, or a Prefect block such as slack-webhook/training.
 schedule:
   interval: 1h

@@ -1,20 +1,23 @@
 """A config as a deployment's flow. Callers choose a source and a destination under its roots, and nothing else."""
 
 import dataclasses
+import functools
 import posixpath
 from collections.abc import Callable
 from typing import Any
 
 from prefect import Flow, get_client
 from prefect.context import FlowRunContext
+from prefect.logging import get_run_logger
 from prefect.runtime import flow_run
 
-from shardflow.errors import ShardflowError, UsageError
+from shardflow.errors import DestinationBusyError, ShardflowError, UsageError
 from shardflow.flows.config.loading import Config, load
 from shardflow.flows.config.roots import path_under
+from shardflow.flows.runtime.announcing import alerting, announced
 from shardflow.flows.runtime.base import flow_named, run_flow, shardflow_flow, short_name, with_credentials
 from shardflow.flows.runtime.dask_cluster import dask_runner
-from shardflow.flows.runtime.steps import STEPS, Parameters, below
+from shardflow.flows.runtime.steps import STEPS, Parameters, below, pauses
 from shardflow.options.checks import address
 from shardflow.storage import addresses
 
@@ -50,13 +53,24 @@ def _run_name() -> str:
     return f"{name} {short_name(parameters['source'])}" if parameters.get("source") else name
 
 
+def _in_turn(run: Callable[[], Any]) -> Any:
+    """Whoever starts a deployment takes its completion to mean a result, so it waits while another run writes there."""
+    for _ in pauses():
+        try:
+            return run()
+        except DestinationBusyError as error:
+            get_run_logger().info("%s This one waits for it.", error.findings[0].message)
+
+
 def flow_for(config: Config, report: Callable[[str], None]) -> Flow[..., Any]:
     """For `serve`. The config is no parameter, so it is neither stored in Prefect nor open to callers."""
 
     def served(source: str | None = None, destination: str | None = None) -> Any:
         try:
             verb, parameters = requested(config, source, destination)
-            result = flow_named(verb).body(**with_credentials(parameters))
+            call = functools.partial(_in_turn, lambda: flow_named(verb).body(**with_credentials(parameters)))
+            with alerting(config.receivers):
+                result = announced(verb, parameters, call)
         except ShardflowError as error:
             report(f"{_run_name()}: error: {error}")
             raise
@@ -77,7 +91,8 @@ def _from_config(config: str, source: str | None = None, destination: str | None
             if client.read_deployment(deployment).parameters.get("config") != config:
                 raise UsageError("A run cannot be given another config than its deployment's.")
     loaded = load(config, sweeping=None)
-    return run_flow(*requested(loaded, source, destination), loaded.dask_scheduler)
+    with alerting(loaded.receivers):
+        return _in_turn(lambda: run_flow(*requested(loaded, source, destination), loaded.dask_scheduler))
 
 
 from_config = shardflow_flow(_from_config).with_options(name=FLOW_NAME, flow_run_name=_run_name)

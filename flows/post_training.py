@@ -8,7 +8,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from shardflow.conversion import stages
-from shardflow.errors import DestinationBusyError, ShardflowError, UsageError
+from shardflow.errors import (
+    CheckpointError,
+    DestinationBusyError,
+    IncompleteCheckpointError,
+    ShardflowError,
+    UsageError,
+)
 from shardflow.events import resource_id
 from shardflow.flows.runtime.base import verb_flow
 from shardflow.flows.runtime.steps import (
@@ -55,12 +61,16 @@ def post_training(options: PostTrainingOptions) -> Outcomes:
             [beside.submit(context.run, run_step, "profile", "profile", steps["profile"])] if options.profile else []
         )
         try:
-            outcomes = _convert(steps) + [logged(future.result()[0]) for future in profiling]
+            ends = _convert(steps) + [future.result() for future in profiling]
         finally:
             leaving.set()
+    outcomes = [logged(outcome) if outcome.name == "profile" else outcome for outcome, _ in ends]
     place = None if options.destination is None else str(options.destination)
     result = Outcomes(options.source, place, tuple(outcomes), round(time.monotonic() - started, 3))
-    error = failure_of(result, "step")
+    causes = [None if one.name == "profile" else cause for one, cause in ends if one.status == "failed"]
+    error = failure_of(result, "step", _kind_of(causes))
+    if isinstance(error, CheckpointError):
+        error.__cause__ = causes[0]
     if error is None and (busy := result.having("busy")):
         error = DestinationBusyError(busy[0].detail)
         error.report = result
@@ -82,12 +92,19 @@ def _pin_tag(steps: dict[str, Parameters], source: Source) -> None:
                     own["tag"] = found.found.tag
 
 
-def _convert(steps: dict[str, Parameters]) -> list[Outcome]:
+def _kind_of(causes: list[Exception | None]) -> type[ShardflowError]:
+    """The error's class tells a sweep whether to wait for the checkpoint, to remember it, or to try it again."""
+    kinds = (IncompleteCheckpointError, CheckpointError)
+    return next((kind for kind in kinds if all(isinstance(cause, kind) for cause in causes)), ShardflowError)
+
+
+def _convert(steps: dict[str, Parameters]) -> list[tuple[Outcome, Exception | None]]:
     """One after another, so that the memory budget holds for the whole run."""
-    outcomes = [logged(run_step("validate", "validate", steps["validate"])[0])]
-    for step in (step for step in CONVERSIONS if step in steps):
-        if outcomes[0].status == "valid":
-            outcomes.append(logged(run_step(step, step, steps[step])[0]))
+    ends: list[tuple[Outcome, Exception | None]] = []
+    for step in (step for step in ("validate", *CONVERSIONS) if step in steps):
+        if ends and ends[0][0].status != "valid":
+            ends.append((Outcome(step, "skipped", steps[step]["destination"], "the checkpoint is not valid"), None))
         else:
-            outcomes.append(Outcome(step, "skipped", steps[step]["destination"], "the checkpoint is not valid"))
-    return outcomes
+            ends.append(run_step(step, step, steps[step]))
+            logged(ends[-1][0])
+    return ends

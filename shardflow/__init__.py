@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardflow.placement.result import PlacedRank, PlacementResult
     from shardflow.profiling.result import ProfileResult
     from shardflow.relaunching.result import RelaunchResult
+    from shardflow.sweeping.listing import CheckpointList, ListedCheckpoint
     from shardflow.sweeping.report import Outcome, Outcomes
     from shardflow.trainer.files import TrainerResult
     from shardflow.transfer.result import Result, ResultFile
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from shardflow.verbs.convert import export, reshape
     from shardflow.verbs.diff import diff
     from shardflow.verbs.inspect import inspect, read_tensor
+    from shardflow.verbs.list import list_checkpoints
     from shardflow.verbs.migrate import migrate
     from shardflow.verbs.open_checkpoint import open_checkpoint
     from shardflow.verbs.place import place
@@ -42,9 +44,11 @@ __all__ = [
     "Change",
     "CheckpointError",
     "CheckpointInfo",
+    "CheckpointList",
     "DestinationError",
     "Diff",
     "Difference",
+    "ListedCheckpoint",
     "MigratedFolder",
     "Migration",
     "NotCompared",
@@ -69,6 +73,7 @@ __all__ = [
     "diff",
     "export",
     "inspect",
+    "list_checkpoints",
     "migrate",
     "notify",
     "open_checkpoint",
@@ -93,6 +98,7 @@ _NAMES = {
     "placement.result": "PlacedRank PlacementResult",
     "profiling.result": "ProfileResult",
     "relaunching.result": "RelaunchResult",
+    "sweeping.listing": "CheckpointList ListedCheckpoint",
     "sweeping.report": "Outcome Outcomes",
     "trainer.files": "TrainerResult",
     "checking.report": "Difference NotCompared Verification",
@@ -106,6 +112,7 @@ _NAMES = {
     "verbs.diff": "diff",
     "verbs.open_checkpoint": "open_checkpoint",
     "verbs.inspect": "inspect read_tensor",
+    "verbs.list": "list_checkpoints",
     "verbs.migrate": "migrate",
     "verbs.place": "place",
     "verbs.profile": "profile",

@@ -44,6 +44,11 @@ def one_line(text: object) -> str:
     return " ".join(str(text).splitlines())
 
 
+def printable(text: str) -> str:
+    """Text that UTF-8 can encode. A file's name can hold bytes that are not text."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def json_object(data: bytes | None) -> dict[str, Any]:
     """Parse a JSON object. The result is empty for a file that is absent or holds something else."""
     try:

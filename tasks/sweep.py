@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 
 from shardflow.formats.candidate import Candidate
-from shardflow.options.jobs import Source
+from shardflow.options.jobs import Job, Source
 from shardflow.storage.base import Store
-from shardflow.sweeping import survey
+from shardflow.sweeping import settings_files, survey
 from shardflow.sweeping.policy import Policy
 from shardflow.sweeping.results import Wanted
 from shardflow.tasks.base import shardflow_task
@@ -21,3 +21,8 @@ def find_checkpoints(
 @shardflow_task("is {name} whole")
 def why_not_whole(name: str, source: Source) -> str | None:
     return survey.why_not_whole(source)
+
+
+@shardflow_task("would {name} change")
+def gives_same_result(name: str, job: Job) -> bool:
+    return settings_files.gives_same_result(job)

@@ -8,26 +8,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardflow.errors import UsageError
-from shardflow.flows.config.models import FLOWS, SWEEP_KEYS, model_for
+from shardflow.flows.config.models import ALERT_KEYS, FLOWS, SWEEP_KEYS, model_for
 from shardflow.flows.config.starting import Schedule, Trigger
 from shardflow.flows.config.variables import with_variables
+from shardflow.flows.runtime.alerts import checked_receiver
+from shardflow.flows.runtime.announcing import Receivers
 from shardflow.flows.runtime.base import flow_named
 from shardflow.flows.runtime.dask_cluster import scheduler_address
 from shardflow.flows.runtime.parameters import fields_of, given_in, plain
 from shardflow.flows.runtime.steps import STEPS, Parameters, check_parameters, steps_of
+from shardflow.options.checks import several
 from shardflow.options.credentials import refuse_credentials
 from shardflow.options.errors import OptionError
 from shardflow.options.fields import options_of
 from shardflow.options.unattended import SWEPT
 from shardflow.settings.errors import closest, nearest
-from shardflow.settings.files import Document, read_document
+from shardflow.settings.files import Document, read_document, scalars
 from shardflow.settings.yaml_values import KeyPath
 from shardflow.storage.secrets import remember
 from shardflow.text import format_path
 
 Problems = dict[KeyPath, str]
 
-_OWN_KEYS = ("format_version", "flow", "name", "sweep", "schedule", "trigger", "dask_scheduler", "$schema")
+_OWN_KEYS = ("format_version", "flow", "name", "sweep", "schedule", "trigger", "dask_scheduler", "$schema", *ALERT_KEYS)
 _SECTION_OF = dict.fromkeys(SWEEP_KEYS, "sweep") | dict.fromkeys(Schedule.model_fields, "schedule")
 _SECTION_OF |= dict.fromkeys(Trigger.model_fields, "trigger")
 
@@ -43,6 +46,7 @@ class Config:
     schedule: Schedule | None
     trigger: Trigger | None
     dask_scheduler: str | None
+    receivers: Receivers
 
     def call(self) -> tuple[str, Parameters]:
         """The flow that this config stands for, and its parameters."""
@@ -50,7 +54,8 @@ class Config:
 
 
 def _as_sweep(flow: str, parameters: Parameters, sweep: Parameters) -> tuple[str, Parameters]:
-    own = fields_of(flow_named("sweep").body)
+    # An export has an `include` too, which picks tensors.
+    own = fields_of(flow_named("sweep").body).keys() - set(SWEEP_KEYS)
     flags = {key: value for key, value in parameters.items() if key not in own}
     return "sweep", {key: parameters[key] for key in parameters if key in own} | sweep | {"flow": flow, "flags": flags}
 
@@ -66,7 +71,7 @@ def load(config: str | os.PathLike[str] | Mapping[str, Any], sweeping: bool | No
         raise UsageError(f"{document.name} must hold keys and values, such as `flow: export`.")
     problems: Problems = {}
     data = with_variables(document.data, problems)
-    remember(data)
+    remember([data, {"token": [url for key in ALERT_KEYS for _, url in scalars(data.get(key)) if "://" in str(url)]}])
     document.refuse(problems)
     flow = _flow(document, data)
     declined = data.get("sweep") is False
@@ -89,9 +94,19 @@ def load(config: str | os.PathLike[str] | Mapping[str, Any], sweeping: bool | No
         problems |= _faults(lambda _: scheduler_address(scheduler), {"dask_scheduler": scheduler}, lambda key: (key,))
     if "name" in given and re.search(r"[/%&<>\x00-\x1f]", name):
         problems["name",] = "name must not hold a control character, or any of / % & < >."
+    alerted = [_receivers(given.get(key), key, problems) for key in ALERT_KEYS]
     document.refuse(problems)
     name = re.sub(r"[/%&<>]", "-", name.strip())
-    return Config(document.name, name, flow, parameters, sweep, given.get("schedule"), given.get("trigger"), scheduler)
+    starting = given.get("schedule"), given.get("trigger")
+    return Config(document.name, name, flow, parameters, sweep, *starting, scheduler, Receivers(name, *alerted))
+
+
+def _receivers(given: str | list[str] | None, key: str, problems: Problems) -> tuple[str, ...]:
+    try:
+        return tuple(checked_receiver(one) for one in several(given) if one.strip())
+    except ValueError as error:
+        problems[key,] = f"{key}: {error}."
+        return ()
 
 
 def _flow(document: Document, data: dict[str, Any]) -> str:

@@ -25,7 +25,8 @@ VERBS = (
     "relaunch",
     "average",
 )
-FLOWS = (*VERBS, "post_training")
+FLOWS = (*VERBS, "list", "post_training")
+ALERT_KEYS = ("on_failure", "on_success")
 SWEEP_KEYS = tuple(options_of(Selecting))
 Fields = dict[str, tuple[Any, Any]]
 
@@ -58,6 +59,7 @@ def model_for(flow: str) -> type[pydantic.BaseModel]:
         "schedule": (Schedule | None, None),
         "trigger": (Trigger | None, None),
         "dask_scheduler": (str | None, None),
+        **dict.fromkeys(ALERT_KEYS, (str | list[str] | None, None)),
         "$schema": (str | None, None),
     }
     return model_of(flow, fields)

@@ -14,6 +14,8 @@ _OWN = {
     "sweep": "Treat `source` as a root of many checkpoints.",
     "schedule": "When `serve` starts a run.",
     "trigger": "The event on which `serve` starts a run.",
+    "on_failure": "Whom to tell of a failure: a webhook's URL, or a Prefect block as TYPE/NAME.",
+    "on_success": "Whom to tell of each conversion, in the same form.",
     "dask_scheduler": "The address of the Dask scheduler that does the work.",
 }
 #: What a section may be in place of its keys, where that is not `true` or `false`.

@@ -16,11 +16,12 @@ from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.exceptions import Abort, CancelledRun
 from prefect.runtime import flow_run
-from prefect.states import Cancelled
+from prefect.states import Cancelled, Completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from shardflow.errors import ShardflowError
+from shardflow.errors import DestinationBusyError, IncompleteCheckpointError, ShardflowError
 from shardflow.flows.runtime import summary
+from shardflow.flows.runtime.announcing import announced, is_step
 from shardflow.flows.runtime.dask_cluster import cluster_of, dask_runner
 from shardflow.flows.runtime.monitor import monitored
 from shardflow.flows.runtime.parameters import as_stored, checked, plain
@@ -38,6 +39,10 @@ Declared = TypeVar("Declared", bound=Options)
 
 #: Whether a flow above this one has checked the Dask cluster that they share.
 _cluster_checked = contextvars.ContextVar("cluster_checked", default=False)
+#: Whether a sweep above this flow comes back later to a checkpoint that is not whole yet.
+in_sweep = contextvars.ContextVar("in_sweep", default=False)
+#: Takes an error that is no failure past Prefect, from the run to its caller.
+_held: contextvars.ContextVar[list[ShardflowError]] = contextvars.ContextVar("held")
 
 install_filters()
 
@@ -84,10 +89,18 @@ class ShardflowFlow(Flow[P, R]):
             chosen.task_runner = runner
         remember([arguments, keywords])
         with errors_without_secrets(), contextlib.nullcontext() if parent else connected():
+            held: list[ShardflowError] = []
+            token = _held.set(held)
             try:
-                return Flow.__call__(chosen, *arguments, **keywords)
+                result = Flow.__call__(chosen, *arguments, **keywords)
             except (CancelledRun, Abort):  # Prefect aborts a run that has been given a final state from outside.
-                raise Stopped("The run was cancelled. Start it again to go on from here.") from None
+                if not held:
+                    raise Stopped("The run was cancelled. Start it again to go on from here.") from None
+            finally:
+                _held.reset(token)
+            if held and not keywords.get("return_state"):
+                raise held[0]
+            return result
 
 
 def verb_flow(
@@ -154,14 +167,28 @@ def _run(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
             if not _cluster_checked.get() and (cluster := cluster_of(context.task_runner)):
                 cluster.check()
                 _cluster_checked.set(True)
-            result = function(**with_credentials(parameters))
+            result = _call(function, parameters)
     except Stopped as stopped:
         return Cancelled(message=str(stopped))
     except ShardflowError as error:
         if error.report is not None:
             error.report = _reported(error.report, context.flow_run.name, started)
+        is_busy = isinstance(error, DestinationBusyError)
+        if is_busy or (in_sweep.get() and isinstance(error, IncompleteCheckpointError)):
+            _held.get([]).append(error)
+            # A run of its own must not pass for one that has left a result. For a step, the flow above decides.
+            if is_step.get():
+                return Completed(name="Busy" if is_busy else "Waiting", message=str(error), data=False)
+            return Cancelled(name="Busy", message=str(error))
         raise
     return _reported(result, context.flow_run.name, started)
+
+
+def _call(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
+    def call() -> Any:
+        return function(**with_credentials(parameters))
+
+    return announced(function.__name__, parameters, call) if hasattr(function, "declared") else call()
 
 
 def _reported(result: Any, run_name: str, started: float) -> Any:

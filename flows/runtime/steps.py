@@ -1,12 +1,13 @@
 """Flows as steps of another flow: their parameters, and what became of them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prefect.logging import get_run_logger
 
 from shardflow.errors import DestinationBusyError, ShardflowError
+from shardflow.flows.runtime.announcing import describe
 from shardflow.flows.runtime.base import flow_named, run_flow
 from shardflow.flows.runtime.parameters import checked, fields_of
 from shardflow.options.checks import address
@@ -27,6 +28,7 @@ STEPS = ("validate", *CONVERSIONS, "profile")
 #: The flags that say how to read a checkpoint.
 READING = tuple(options_of(Reading))
 _FAILURES_LISTED = 50
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 30
 
 
 def check_parameters(verb: str, parameters: Mapping[str, Any]) -> Any:
@@ -80,8 +82,7 @@ def run_step(name: str, verb: str, parameters: Mapping[str, Any]) -> tuple[Outco
         result = run_flow(verb, {**parameters, **by_name})
     except Exception as error:
         raise_if_stopped()
-        detail = str(error) if isinstance(error, ShardflowError) else f"{type(error).__name__}: {error}"
-        detail = "It was cancelled." if isinstance(error, Stopped) else hide(detail)
+        detail = "It was cancelled." if isinstance(error, Stopped) else describe(error)
         if isinstance(error, DestinationBusyError):
             return Outcome(name, "busy", destination, hide(error.findings[0].message)), error
         return Outcome(name, "failed", destination, detail), error
@@ -91,13 +92,24 @@ def run_step(name: str, verb: str, parameters: Mapping[str, Any]) -> tuple[Outco
     return Outcome(name, status, destination, str(getattr(result, "summary", "")), size, seconds), None
 
 
+def pauses() -> Iterator[None]:
+    """An endless loop for one who waits. Its turns come ever more slowly, and a cancelled run leaves it."""
+    pause = _FIRST_PAUSE_S
+    while True:
+        yield
+        for _ in range(pause):
+            raise_if_stopped()
+            time.sleep(1)
+        pause = min(pause + 1 + pause // 4, _LONGEST_PAUSE_S)
+
+
 def logged(outcome: Outcome) -> Outcome:
     logger = get_run_logger()
     (logger.error if outcome.status == "failed" else logger.info)("%s", outcome)
     return outcome
 
 
-def failure_of(result: Outcomes, noun: str) -> ShardflowError | None:
+def failure_of(result: Outcomes, noun: str, kind: type[ShardflowError] = ShardflowError) -> ShardflowError | None:
     failed = result.having("failed")
     if not failed:
         return None
@@ -105,6 +117,6 @@ def failure_of(result: Outcomes, noun: str) -> ShardflowError | None:
     lines += [f"  {one.name}: {one.detail}".replace("\n", "\n    ") for one in failed[:_FAILURES_LISTED]]
     if len(failed) > _FAILURES_LISTED:
         lines.append(f"  ... and {len(failed) - _FAILURES_LISTED:,} more.")
-    error = ShardflowError("\n".join(lines))
+    error = kind("\n".join(lines))
     error.report = result
     return error

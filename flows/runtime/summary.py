@@ -11,7 +11,8 @@ from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.context import FlowRunContext
 
-from shardflow.storage.secrets import hide
+from shardflow.storage.secrets import Secrets, hide
+from shardflow.sweeping.listing import CheckpointList
 from shardflow.sweeping.report import Outcomes
 from shardflow.text import as_markdown, format_size
 
@@ -25,15 +26,18 @@ def as_text(value: object) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [[as_text(cell) for cell in row] for row in rows]
-    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells[:_ROWS_SHOWN])]
-    return "\n".join(lines) + (f"\n\n... and {len(cells) - _ROWS_SHOWN:,} more" if len(cells) > _ROWS_SHOWN else "")
+    every, secrets = list(rows), Secrets()  # Finding the secrets once for each cell would take seconds.
+    cells = [[as_markdown(secrets.hide(str(cell))) for cell in row] for row in every[:_ROWS_SHOWN]]
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells)]
+    return "\n".join(lines) + (f"\n\n... and {len(every) - _ROWS_SHOWN:,} more" if len(every) > _ROWS_SHOWN else "")
 
 
 def describe(result: Any, seconds: float) -> str:
     """The plain fields of any verb's result, and then its lists of sentences."""
     if isinstance(result, Outcomes):
         return _outcomes(result)
+    if isinstance(result, CheckpointList):
+        return _checkpoints(result)
     fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
     values = {field.name: getattr(result, field.name) for field in fields if field.name not in ("flow_run", "seconds")}
     rows: list[tuple[str, object]] = []
@@ -63,6 +67,15 @@ def _outcomes(result: Outcomes) -> str:
     ]
     total = f"{result.summary}. Wrote {format_size(result.size)} in {result.seconds:.1f} s."
     return f"{as_text(total)}\n\n{table(('', 'status', 'bytes', 'time', 'destination', 'detail'), rows)}"
+
+
+def _checkpoints(result: CheckpointList) -> str:
+    rows = [
+        (one.path, one.format or "", "" if one.step is None else one.step, format_size(one.size),
+         one.state if one.readable else "unreadable", one.result or "", one.detail)
+        for one in result.checkpoints
+    ]  # fmt: skip
+    return table(("path", "format", "step", "size", "state", "result", "detail"), rows)
 
 
 def publish(markdown: str) -> None:

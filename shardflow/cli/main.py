@@ -31,6 +31,11 @@ _COMMANDS = {
         ("migrate", "migrate", "Copy checkpoints byte for byte between any two stores, and verify the copy."),
     ],
     "Check": [
+        (
+            "list",
+            "list",
+            "Show every checkpoint under a root: its format, whether it is whole, and whether it is converted.",
+        ),
         ("validate", "validate", "Check that a checkpoint's files are one whole save, and report all that is wrong."),
         (
             "verify",

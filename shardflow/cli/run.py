@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,8 +10,10 @@ import typer
 from shardflow.cli import convert, output
 from shardflow.cli.commands import Json
 from shardflow.cli.running import run_and_show
+from shardflow.errors import ShardflowError
 from shardflow.options.common import RUNNING, FromSource, Writing
 from shardflow.options.fields import options_of
+from shardflow.options.unattended import Selecting
 
 if TYPE_CHECKING:
     from shardflow.flows.config.loading import Config
@@ -56,11 +59,14 @@ def sweep(
     dask_scheduler: DaskScheduler = None,
     dry_run: DryRun = False,
     as_json: Json = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help=options_of(Selecting)["retry_failed"].help)
+    ] = False,
 ) -> None:
     """Convert every checkpoint under a config's source that is whole and not converted yet."""
-    from shardflow.flows.config.loading import load
+    from shardflow.verbs.run import load_sweep
 
-    _run(load(config, sweeping=True), check, dask_scheduler, dry_run, as_json)
+    _run(load_sweep(config, retry_failed), check, dask_scheduler, dry_run, as_json)
 
 
 def serve(
@@ -77,9 +83,25 @@ def serve(
 
 def notify(source: Source) -> None:
     """Tell the served configs that a checkpoint was saved, through the API at PREFECT_API_URL."""
-    from shardflow.events import CHECKPOINT_SAVED, send_event
+    from shardflow.events import CHECKPOINT_SAVED, listeners, send_event
 
-    output.show(f"Sent {CHECKPOINT_SAVED} for {send_event(source)}.")
+    address, logger = send_event(source), logging.getLogger("shardflow")
+    try:
+        found = listeners()
+    except ShardflowError as error:
+        output.show(f"Sent {CHECKPOINT_SAVED} for {address}.")
+        logger.warning(f"Whether it starts a deployment is not known. {error}")
+        return
+    if started := [one for one in found if one.hears(address)]:
+        output.show(f"Sent {CHECKPOINT_SAVED} for {address}.")
+    else:
+        heard = "; ".join(f"{one.deployment} takes {one.roots}" for one in found[:_QUIET_ROWS_SHOWN])
+        advice = f"Check the address: {heard}." if found else "Serve a config that has `trigger: true`."
+        logger.warning(f"No deployment listens for {address}, so nothing will start. {advice}")
+    for one in started:
+        output.show(f"It starts {one.deployment}.")
+        if one.paused:
+            logger.warning(f"{one.deployment} is paused, so its run waits until it is served again.")
 
 
 def _run(config: "Config", check: bool, dask_scheduler: str | None, dry_run: bool, as_json: bool) -> None:

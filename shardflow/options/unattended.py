@@ -1,10 +1,10 @@
-"""The options of the flows that run other flows: `post_training` and `sweep`."""
+"""The options of the flows that run other flows: `post_training` and `sweep`. And those of `list`."""
 
 from typing import Any
 
-from shardflow.options.arguments import Location, OptionalAddress
+from shardflow.options.arguments import Address, Location, OptionalAddress, Texts
 from shardflow.options.checks import duration, location, one_of, optional, positive, several
-from shardflow.options.common import BetweenStores, Budgeted, Writing
+from shardflow.options.common import BetweenStores, Budgeted, OneOff, Writing
 from shardflow.options.errors import refusal
 from shardflow.options.fields import Checked, declaration, group, option
 from shardflow.options.formats import ReadingValues
@@ -43,6 +43,9 @@ class Selecting:
     every: int | None = option(
         default=None, help="Only checkpoints whose step is a multiple of this.", check=optional(positive)
     )
+    include: Texts = option(default=(), help="Only checkpoints whose path matches one of these globs.", check=several)
+    exclude: Texts = option(default=(), help="No checkpoint whose path matches one of these globs.", check=several)
+    retry_failed: bool = option(default=False, help="Try the checkpoints that failed before, even if unchanged.")
     quiet_period: Duration = option(
         default=0, help="How long a checkpoint must have been unchanged, such as 5m.", check=duration
     )
@@ -75,3 +78,22 @@ class SweepOptions(BetweenStores, Selecting):
     def check_together(self) -> None:
         if (self.flags or {}).get("tag") is not None:
             raise refusal("{tag} cannot be given, because a sweep takes every tag.")
+
+
+@declaration
+class ListOptions(OneOff, BetweenStores):
+    """The options of `list`."""
+
+    source: Address = option(
+        help="A folder with checkpoints at any depth: a path or an fsspec URL.",
+        check=location,
+        metavar="ROOT",
+        noun="The root",
+        kw_only=False,
+    )
+    destination: OptionalAddress = option(
+        default=None,
+        help="A sweep's destination, to show which checkpoints have a result there.",
+        check=optional(location),
+        metavar="DST",
+    )

@@ -14,6 +14,8 @@ from shardflow.errors import CheckpointError, DestinationError, IncompleteCheckp
 from shardflow.text import KIB, MIB
 
 STATE_FOLDER = ".shardflow"
+#: Where sweeps record the checkpoints that failed, at the top of their destination.
+FAILURES_FOLDER = ".shardflow-failures"
 #: A disk takes a part of this size or more fastest if it begins on a page, in memory and in its file.
 PAGED_PART_BYTES = MIB
 PAGE_BYTES = max(mmap.PAGESIZE, 4 * KIB)

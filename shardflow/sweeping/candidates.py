@@ -1,5 +1,6 @@
 """The checkpoints under a root that a sweep looks at, and the globs that choose among them."""
 
+import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
@@ -21,6 +22,15 @@ def matches(globs: Iterable[str], path: str) -> bool:
     """Whether a glob names the path or a folder above it."""
     parts = path.split("/")
     return any(_names(globs, "/".join(parts[:length])) for length in range(1, len(parts) + 1))
+
+
+def may_match_under(globs: Iterable[str], folder: str) -> bool:
+    """False where every glob begins with another path."""
+    for glob in (glob.strip().rstrip("/") for glob in globs):
+        fixed = re.split(r"[*?\[]", glob.removeprefix("./").lstrip("/"))[0]
+        if "/" not in glob or folder.startswith(fixed) or fixed.startswith(f"{folder}/"):
+            return True
+    return False
 
 
 def _names(globs: Iterable[str], path: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardflow.formats.candidate import Candidate
 from shardflow.options.unattended import Selecting
+from shardflow.sweeping.candidates import matches, may_match_under
 from shardflow.sweeping.report import Status
 from shardflow.text import some
 
@@ -26,12 +27,27 @@ class Policy:
     side_files: tuple[str, ...] | None
     give_up_after_s: float
     wait_s: float
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, asked: Selecting) -> "Policy":
-        return cls(asked.newest, asked.every, asked.quiet_period, asked.side_files, asked.give_up_after, asked.wait)
+        times = asked.give_up_after, asked.wait
+        return cls(
+            asked.newest, asked.every, asked.quiet_period, asked.side_files, *times, asked.include, asked.exclude
+        )
+
+    def may_want(self, folder: str) -> bool:
+        """Whether the globs could let through a checkpoint in this folder or under it."""
+        return not matches(self.exclude, folder) and (not self.include or may_match_under(self.include, folder))
+
+    def chooses(self, candidate: Candidate) -> bool:
+        path = candidate.path or candidate.name
+        return not matches(self.exclude, path) and (not self.include or matches(self.include, path))
 
     def unwanted(self, candidate: Candidate) -> Verdict | None:
+        if not self.chooses(candidate):
+            return "skipped", "include or exclude leaves it out"
         if self.every and candidate.step is None:
             return "skipped", "its name has no step"
         if self.every and (candidate.step or 0) % self.every:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from shardflow.checkpoint.file_names import MANIFEST_NAME
@@ -11,12 +11,14 @@ from shardflow.formats.candidate import Candidate
 from shardflow.formats.registry import file_roles
 from shardflow.formats.side_files import MODEL_FILES, RANDOM_STATE_PATTERN
 from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Store, is_within
+from shardflow.sweeping.settings_files import SettingsFile, find_manifest, may_be_edited
 from shardflow.transfer.publishing.manifest import Manifest, changed_options, read_manifest
 
 #: `outdated` is this checkpoint's own result, which may be replaced: side files have come since, or it lost files.
 #: `edited` is its own result too, but somebody has changed files in it, which a sweep must not throw away.
 #: `unknown` is left to the conversion, which finds it equal, resumes it, or refuses it.
-State = Literal["current", "outdated", "edited", "unknown"]
+#: `doubtful` is its own result, but a file of settings was edited since, and only a plan shows whether that matters.
+State = Literal["current", "outdated", "edited", "unknown", "doubtful"]
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,16 @@ class Wanted:
 
     verb: str
     store: Store
-    options: Mapping[str, Any]
+    #: None stands for any options.
+    options: Mapping[str, Any] | None
     #: The folder under the root that the verb is given, which a copy mirrors.
     given: str
+    settings: Mapping[str, SettingsFile] = field(default_factory=dict)
+
+
+def copy_folder(candidate: Candidate, given: str) -> str:
+    """The folder that a copy of `given` mirrors. A single file is copied into the folder that holds it."""
+    return posixpath.dirname(given) if candidate.is_file else given
 
 
 def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
@@ -36,8 +45,11 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
     listings = {"": wanted.store.list_folder()}
     if wanted.verb == "profile":  # A report has no manifest.
         return "current" if "report.json" in listings[""].files else "unknown"
-    manifest = _find_manifest(wanted.store, listings)
-    if manifest is None or manifest.verb != wanted.verb or changed_options(manifest, wanted.options):
+    manifest = find_manifest(wanted.store, listings)
+    if manifest is None and (earlier := place_in_first_release(wanted.store, candidate)):
+        found = state_of(replace(wanted, store=earlier), root, replace(candidate, is_file=False))
+        return found if found in ("current", "edited") else "unknown"
+    if manifest is None or manifest.verb != wanted.verb or changed_options(manifest, wanted.options or {}):
         return "unknown"
     present = {root.url(file.path): file for file in (*candidate.files, *candidate.shared)}
     recorded = {posixpath.join(manifest.source.url, file.path): file for file in manifest.source.files}
@@ -71,13 +83,35 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
         return "edited"
     if changed or late or lost:
         return "outdated"
+    if wanted.options is None:  # Nothing is to be converted, so what a killed run left behind does not matter.
+        return "current"
+    if may_be_edited(wanted.settings, manifest, written):
+        return "doubtful"
     # Only the conversion can tell whether a further source, such as a LoRA adapter's base, has changed.
     return "unknown" if STATE_FOLDER in listings[""].folders or manifest.other_sources else "current"
 
 
+def place_in_first_release(place: Store, candidate: Candidate) -> Store | None:
+    """The first release took a folder with one safetensors file for the checkpoint, so its result is one level up."""
+    above = place.parent() if candidate.format == "safetensors" and candidate.is_file else None
+    return above if above and MANIFEST_NAME in above.list_folder().files else None
+
+
+def has_copy(wanted: Wanted, candidate: Candidate) -> bool:
+    """Whether a migration has finished a copy that has any of the checkpoint's files, in whatever version."""
+    paths = [file.path.removeprefix(wanted.given).lstrip("/") for file in candidate.files]
+    for folder in dict.fromkeys(map(posixpath.dirname, paths)):
+        is_sealed = MANIFEST_NAME in wanted.store.list_folder(folder).files
+        if is_sealed and (manifest := read_manifest(wanted.store, folder)):
+            names = {posixpath.basename(file.path) for file in manifest.files}
+            if manifest.verb == "migrate" and not names.isdisjoint(map(posixpath.basename, paths)):
+                return True
+    return False
+
+
 def _state_of_copy(wanted: Wanted, root: Store, candidate: Candidate) -> State:
     """A migration adds what is missing by itself, so a copy is never `outdated`."""
-    files = [*candidate.files, *candidate.shared, *candidate.pointers]
+    files = candidate.files if candidate.is_file else [*candidate.files, *candidate.shared, *candidate.pointers]
     copies = {
         file.path.removeprefix(wanted.given).lstrip("/"): file for file in files if is_within(file.path, wanted.given)
     }
@@ -101,17 +135,6 @@ def _state_of_copy(wanted: Wanted, root: Store, candidate: Candidate) -> State:
         if then != file.version if then else copy.modified < file.content_time:
             return "unknown"
     return "current" if copies else "unknown"
-
-
-def _find_manifest(store: Store, listings: dict[str, Listing]) -> Manifest | None:
-    """It lies beside the data: at the top, or in the tag's folder."""
-    for folder in ("", *(name for name in listings[""].folders if not name.startswith("."))):
-        if folder:
-            listings[folder] = store.list_folder(folder)
-        if MANIFEST_NAME in listings[folder].files:
-            manifest = read_manifest(store, folder)
-            return manifest if manifest and manifest.folder == folder else None
-    return None
 
 
 def _is_carried(file: Entry, verb: str) -> bool:

@@ -8,6 +8,7 @@ from shardflow.checking.validation import validate
 from shardflow.conversion import stages
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, ShardflowError
 from shardflow.formats.candidate import Candidate
+from shardflow.formats.search import is_part
 from shardflow.options import defaults
 from shardflow.options.checks import size
 from shardflow.options.jobs import Check, Source
@@ -17,6 +18,7 @@ from shardflow.sweeping.policy import Policy, Verdict
 from shardflow.sweeping.results import State, Wanted, state_of
 from shardflow.text import some
 from shardflow.threads import in_parallel
+from shardflow.transfer.publishing.destination import list_around
 
 
 @dataclass
@@ -45,7 +47,8 @@ def survey(
     """It reads listings and manifests, so its requests do not grow with a checkpoint's size."""
     if root.needs_creating():
         raise CheckpointError(f"{root.url()} does not exist. Check the path.")
-    found, unreadable = find_candidates(root, only, excluded)
+    found, unreadable = find_candidates(root, only, excluded, policy.include)
+    unreadable = {path: reason for path, reason in unreadable.items() if policy.may_want(path)}
     series = [[Sighting(one, verdict=policy.unwanted(one)) for one in reversed(candidates)] for candidates in found]
 
     def look(job: tuple[Sighting, Wanted]) -> None:
@@ -77,7 +80,20 @@ def why_not_whole(source: Source) -> str | None:
 def is_gone(root: Store, candidate: Candidate) -> bool:
     """Jobs delete their older checkpoints, also while a sweep is on its way to them."""
     try:
+        if candidate.is_file:
+            return root.stat(candidate.path) is None
         listing = root.list_folder(candidate.path)
     except ShardflowError:
         return False
     return not listing.files and not listing.folders
+
+
+def has_changed(root: Store, candidate: Candidate) -> bool:
+    """Whether a job has written or removed any of its files since it was listed."""
+    then = {file.path: file.version for file in candidate.files}
+    try:
+        present = list_around(root, then)
+    except ShardflowError:
+        return False
+    own = (file for file in present.values() if (file.path in then if candidate.is_file else is_part(file)))
+    return then != {file.path: file.version for file in own}

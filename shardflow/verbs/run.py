@@ -8,6 +8,7 @@ from typing import Any
 from shardflow.errors import UsageError
 from shardflow.flows.config.loading import Config, load
 from shardflow.flows.runtime import serving
+from shardflow.flows.runtime.announcing import alerting
 from shardflow.flows.runtime.base import flow_named, run_flow
 from shardflow.flows.runtime.parameters import fields_of
 from shardflow.flows.runtime.steps import STEPS
@@ -25,12 +26,15 @@ def run(config: ConfigSource, *, dry_run: bool = False, dask_scheduler: str | No
 
 
 @hides_secrets
-def sweep(config: ConfigSource, *, dry_run: bool = False, dask_scheduler: str | None = None) -> Outcomes:
+def sweep(
+    config: ConfigSource, *, dry_run: bool = False, dask_scheduler: str | None = None, retry_failed: bool = False
+) -> Outcomes:
     """Convert the checkpoints under a config's source that are whole and not converted yet.
 
     If some fail, the error is raised after the others are done, with all outcomes as its `report`.
+    A checkpoint that failed for its content is skipped from then on, until it changes or `retry_failed` is given.
     """
-    outcomes: Outcomes = run_config(load(config, sweeping=True), dry_run, dask_scheduler)
+    outcomes: Outcomes = run_config(load_sweep(config, retry_failed), dry_run, dask_scheduler)
     return outcomes
 
 
@@ -42,9 +46,15 @@ def serve(*configs: ConfigSource, port: int | None = None, report: Callable[[str
     serving.serve([load(config, sweeping=None) for config in configs], port, report)
 
 
+def load_sweep(config: ConfigSource, retry_failed: bool) -> Config:
+    loaded = load(config, sweeping=True)
+    return dataclasses.replace(loaded, sweep={**(loaded.sweep or {}), "retry_failed": True}) if retry_failed else loaded
+
+
 def run_config(config: Config, dry_run: bool, dask_scheduler: str | None) -> Any:
     if dry_run and "dry_run" in fields_of(flow_named(config.flow).body):  # A verb without it writes nothing.
         dry = {"dry_run": True}
         steps = {key: own | dry for key, own in config.parameters.items() if key in STEPS and "dry_run" in (own or {})}
         config = dataclasses.replace(config, parameters=config.parameters | steps | dry)
-    return run_flow(*config.call(), dask_scheduler or config.dask_scheduler)
+    with alerting(config.receivers):
+        return run_flow(*config.call(), dask_scheduler or config.dask_scheduler)

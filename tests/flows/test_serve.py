@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,12 +15,15 @@ import psutil
 import pytest
 
 import shardflow
+from shardflow.storage.urls import open_store
+from shardflow.transfer.running.lease import Lease
 from tests.support.browser import chromium
 from tests.support.buckets import download, upload
 from tests.support.cases import files_in, optimizer_file, root_of
 from tests.support.orchestration import FINAL, Api, eventually, postgres, running, serving
 from tests.support.servers import free_port
 from tests.support.synthetic import Model, Settings
+from tests.support.webhook import webhook
 from tests.sweeping.test_sweep import CASE, CONFIGS, TRACES, saves
 
 TAG = root_of(CASE) / "global_step3"
@@ -43,7 +47,7 @@ def test_a_schedule_leaves_half_a_checkpoint_and_converts_it_once_when_whole(ser
     missing = optimizer_file(TAG, 2)
     upload(s3, TAG, "timed/step1")
     s3.rm_file(key := f"{s3.bucket}/timed/step1/{missing.name}")
-    config = config_for("timed", s3, schedule={"interval": "15s", "timezone": "Asia/Tokyo"})
+    config = config_for("timed", s3, schedule={"interval": "5s", "timezone": "Asia/Tokyo"})
     log = tmp_path / "serve.log"
     with serving(tmp_path, config, env={"PREFECT_RUNNER_PROCESS_LIMIT": "1"}):
         eventually(lambda: "timed: 1 waiting" in log.read_text())
@@ -61,7 +65,12 @@ def test_events_and_calls_convert_once_and_only_under_the_roots(server, s3, cli,
     with serving(tmp_path, config_for("saved", s3, trigger=True)):
         assert shardflow.notify(upload(s3, TAG, "saved-elsewhere/step1"))
         assert shardflow.notify(early)
-        assert cli("notify", "--", f"{early}/").stdout == f"Sent shardflow.checkpoint.saved for {early}.\n"
+        sent = cli("notify", "--", f"{early}/")
+        assert sent.stdout == f"Sent shardflow.checkpoint.saved for {early}.\nIt starts shardflow/saved.\n"
+        mistyped = cli("notify", early.replace("saved", "svaed"))
+        assert not mistyped.stdout
+        assert "No deployment listens for" in mistyped.stderr
+        assert f"shardflow/saved takes s3://{s3.bucket}/saved/*" in mistyped.stderr
         for run in eventually(lambda: len(runs := server.runs_of("saved", "RUNNING")) == 2 and runs):
             eventually(lambda run=run: "early: waiting" in server.log_of(run))
         assert s3.find(f"{s3.bucket}/saved-out") == []
@@ -88,6 +97,26 @@ def test_notify_never_raises_and_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment, check=True)
     assert done.stdout == "False set()\n"
     assert f"Cannot send the event to the Prefect API at {api}" in done.stderr
+
+
+def test_notify_returns_when_the_server_is_silent_or_the_address_is_none(monkeypatch, caplog):
+    monkeypatch.setattr("shardflow.events._LONGEST_CALL_S", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        api = f"http://127.0.0.1:{silent.getsockname()[1]}/api"
+        assert shardflow.notify("run/step1", api_url=api) is False
+        assert "Prefect has not answered" in caplog.text
+        assert shardflow.notify(None, api_url=api) is False
+
+
+@pytest.mark.slow
+def test_a_served_run_waits_for_a_busy_destination_and_then_alerts(server, tmp_path):
+    config = {"name": "in-turn", "flow": "export", "source": TAG, "destination": tmp_path / "out", "sweep": False}
+    with webhook() as hook, serving(tmp_path, config | {"on_failure": hook.url, "on_success": hook.url}):
+        with Lease(open_store(str(tmp_path / "out"))).held():
+            run = server.start("in-turn")
+            eventually(lambda: "This one waits for it" in server.log_of(run))
+        assert server.finished(run)["state_type"] == "COMPLETED"
+    assert [(one["status"], one["destination"]) for one in hook.received] == [("converted", str(tmp_path / "out"))]
 
 
 @pytest.mark.slow

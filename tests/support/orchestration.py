@@ -66,6 +66,11 @@ class Api:
         lines = self.post("/logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
         return "\n".join(line["message"] for line in lines)
 
+    def events_under(self, folder):
+        """shardflow's own, oldest first. Prefect sends and stores them in the background."""
+        wanted = {"event": {"prefix": ["shardflow."]}, "resource": {"id_prefix": [str(folder)]}, "order": "ASC"}
+        return self.post("/events/filter", filter=wanted)["events"]
+
     def save_secret(self, name, value):
         from prefect.blocks.system import Secret
 

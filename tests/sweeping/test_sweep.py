@@ -187,6 +187,12 @@ def test_results_may_lie_in_the_root_and_a_held_one_is_left_alone(server, tmp_pa
             "global_step1": "written",
             "global_step2": "busy",
         }
+        (run,) = server.runs_to(inside / "global_step2")
+        assert (run["state_type"], run["state_name"]) == ("COMPLETED", "Busy")
+        with pytest.raises(shardflow.DestinationError, match="Another run"):
+            shardflow.reshape(tmp_path / "root/global_step2", inside / "global_step2", dp=2)
+        run = server.runs_to(inside / "global_step2")[0]
+        assert (run["state_type"], run["state_name"]) == ("CANCELLED", "Busy")
     finally:
         lease.release()
     assert list(swept(tmp_path, "reshape", dp=2, destination=inside).values()) == ["unchanged", "written"]

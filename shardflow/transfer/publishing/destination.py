@@ -16,7 +16,7 @@ from shardflow.threads import in_parallel
 from shardflow.transfer.publishing.manifest import Manifest, ManifestFile, manifest_path
 from shardflow.transfer.reading.digests import file_crcs, read_spans, whole
 
-_NOT_CONTENT = re.compile(r"\.shardflow|\.DS_Store|\.(git)?keep|lost\+found|Thumbs\.db|desktop\.ini")
+_NOT_CONTENT = re.compile(r"\.shardflow(-failures)?|\.DS_Store|\.(git)?keep|lost\+found|Thumbs\.db|desktop\.ini")
 
 
 class Limits(NamedTuple):

@@ -74,6 +74,8 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     warnings: list[str]
     #: What a conversion did with each stored key. The first release kept no account.
     account: list[AccountEntry] = []
+    #: The SHA-256 of each file of settings, by the option that names it. Sweeps record these, to notice an edit.
+    settings: dict[str, str] = {}
     #: The further checkpoints that a result was computed from, in order. The checks of `source` cover them too.
     #: In a migration, other sources have brought files where each node copied its own ranks.
     other_sources: list[ManifestSource] = []

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Callable
 
-from shardflow.storage.base import STATE_FOLDER, Listing, Store
+from shardflow.storage.base import FAILURES_FOLDER, STATE_FOLDER, Listing, Store
 from shardflow.text import natural_key
 from shardflow.threads import in_parallel
 
@@ -24,7 +24,7 @@ def list_tree(
             above = level[folder] | {store.real_path(folder)}
             for name in listing.folders if descend(folder, listing) else ():
                 path = posixpath.join(folder, name)
-                if name != STATE_FOLDER and store.real_path(path) not in above:
+                if name not in (STATE_FOLDER, FAILURES_FOLDER) and store.real_path(path) not in above:
                     below[path] = above
         level = below
     return {folder: tree[folder] for folder in sorted(tree, key=natural_key)}
