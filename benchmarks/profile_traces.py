@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.measure import SHARDFLOW, Measurement, measure
 
-_RANKS = 8
+_RANKS, _AIM = 8, 8
 _LARGE_BYTES = 2_000_000_000
 # The least that gives a rank's computation, communication and overlap.
 _HTA = """
@@ -82,6 +82,7 @@ def beside_hta(text: bytes, scratch: Path, python: Path, rounds: int) -> None:
     print(f"  shardflow profile     {mine}\n  HolisticTraceAnalysis {other}")
     cpu, wall = other.cpu_s / mine.cpu_s, other.wall_s / mine.wall_s
     print(f"  HTA takes {cpu:.1f} × the CPU time and {wall:.1f} × the wall time.")
+    print(f"  The aim is {_AIM} × the CPU time, with causes and the timeline: {'met' if cpu >= _AIM else 'MISSED'}.")
 
 
 def growth(text: bytes, scratch: Path) -> None:

@@ -14,7 +14,7 @@ from shardflow.tasks.profile import analyse_traces, combine_ranks, discover_trac
 
 @verb_flow(ProfileOptions)
 def profile(options: ProfileOptions) -> ProfileResult:
-    """Report where each step's time went, and which rank held the others up."""
+    """Report where each step's time went, and what caused the time that was lost."""
     found = discover_traces(options)
     if not found.units:
         return without_work(found)

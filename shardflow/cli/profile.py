@@ -15,7 +15,7 @@ _FILES_SHOWN = 20
 
 @command(ProfileOptions)
 def profile(parameters: Parameters, as_json: Json = False) -> None:
-    """Report where each step's time went, and which rank held the others up."""
+    """Report where each step's time went, and what caused the time that was lost."""
     run_verb("profile", parameters, show, as_json)
 
 

@@ -32,7 +32,7 @@ class ProfileOptions(OneOff, Writing, ToDestination):
     """The options of `profile`."""
 
     source: Address = option(
-        help="A folder of torch's or Paddle's traces, or one: a path or an fsspec URL.",
+        help="A folder of torch's, Paddle's or Nsight's traces, or one: a path or an fsspec URL.",
         check=location,
         metavar="TRACES",
         noun="The traces' folder",

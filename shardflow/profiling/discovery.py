@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardflow.errors import CheckpointError
+from shardflow.profiling.model import TIMELINE
 from shardflow.storage.base import Entry, Store
 from shardflow.storage.urls import open_store
 from shardflow.text import natural_key
 from shardflow.threads import in_parallel
 
-_MAY_BE_A_TRACE = re.compile(r"(?!\.|report\.json$)(.*\.(json|pb|trace)(\.gz)*|(?!.*\.[a-z]{2,7}\.gz$).*\.gz)", re.I)
+_MAY_BE_A_TRACE = re.compile(
+    r"(?!\.|report\.json$)(.*\.(json|pb|trace|sqlite)(\.gz)*|(?!.*\.[a-z]{2,7}\.gz$).*\.gz)", re.I
+)
 _NOT_ENTERED = re.compile(r"\..*|__MACOSX")
 
 
@@ -29,7 +32,8 @@ def find_traces(url: str, options: Mapping[str, Any]) -> tuple[Store, list[Entry
 def no_traces(store: Store, reasons: str = "") -> CheckpointError:
     return CheckpointError(
         f"Found no profiler trace at {store.url()}.\n{reasons}"
-        "Expected the .json or .json.gz files of torch.profiler, or Paddle's .paddle_trace.json or .pb. "
+        "Expected the .json or .json.gz files of torch.profiler, Paddle's .paddle_trace.json or .pb, or the .sqlite "
+        "that `nsys export --type sqlite` makes of an .nsys-rep. "
         "Name the folder that holds them, or one file."
     )
 
@@ -42,7 +46,8 @@ def _walk(store: Store) -> list[Entry]:
         folders = []
         for folder, listing in listings.items():
             for name, file in sorted(listing.files.items()):
-                if _MAY_BE_A_TRACE.fullmatch(name):
+                is_ours = name == TIMELINE and "report.html" in listing.files
+                if _MAY_BE_A_TRACE.fullmatch(name) and not is_ours:
                     files.setdefault(store.real_path(file.path), file)
             for name in sorted(listing.folders):
                 path = f"{folder}/{name}".lstrip("/")

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+#: Keys have been added within version 1. Each has a default, for the reports that lack it.
 FORMAT_VERSION = 1
+TIMELINE = "timeline.json.gz"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,26 @@ class Step(Figures, _Numbered):
 
 
 @dataclass(frozen=True)
+class Memory:
+    """The peaks of torch's allocator. On the host, they count only what was allocated while the profiler ran."""
+
+    on_device: bool
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int | None
+    capacity_bytes: int | None
+
+
+@dataclass(frozen=True)
+class MatrixProducts:
+    """The operators that multiply matrices, and the time of their kernels."""
+
+    operators: int
+    flops: int
+    time_ns: int
+    tflops_per_s: float
+
+
+@dataclass(frozen=True)
 class RankReport:
     rank: int
     steps: list[Step]
@@ -46,6 +68,79 @@ class RankReport:
     complete: bool
     #: The longest time for which a step's kernels were still running after the step had ended on the host.
     device_lag_ns: int
+    #: How far its clock is ahead of the first rank's. None if no collective connects the two.
+    clock_offset_ns: int | None = None
+    #: The steps in which device events are missing. Their figures overstate the idle time.
+    unreliable_steps: list[int] = field(default_factory=list)
+    #: The time of all steps, by what the rank was doing.
+    activities_ns: dict[str, int] = field(default_factory=dict)
+    device: str | None = None
+    memory: Memory | None = None
+    matrix_products: MatrixProducts | None = None
+
+    @property
+    def reliable_steps(self) -> list[Step]:
+        unreliable = set(self.unreliable_steps)
+        return [step for step in self.steps if step.step not in unreliable]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One unbroken stretch of lost time, and the names of the host's ranges around it."""
+
+    rank: int
+    step: int
+    duration_ns: int
+    inside: str | None
+    after: str | None
+    before: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What a cause rests on. Times are means over the steps that it names."""
+
+    pattern: Literal["steady", "some_steps", "by_turns", "all_ranks"] = "steady"
+    #: What was measured: a key of `activities_ns`, or for a link the type of collective.
+    activity: str = ""
+    ns_per_step: int = 0
+    peers_ns_per_step: int | None = None
+    #: Whether too few steps were traced to rule out chance.
+    tentative: bool = False
+    #: Whether the same work takes longer there, so that the job would gain from leaving the hosts out.
+    suspects_hardware: bool = False
+    longest: Episode | None = None
+    #: The FLOPs of the ranks' matrix products, over those of their peers.
+    work_ratio: float | None = None
+    bus_bytes_per_s: int | None = None
+    peers_bus_bytes_per_s: int | None = None
+    stage: int | None = None
+    #: Each pipeline stage's computation.
+    stage_ns: list[int] | None = None
+    #: Where equal stages would start, counted in today's stages: 2.25 is a quarter of the way into stage 2.
+    balanced_starts: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Cause:
+    """One reason for lost time. `ranks` and `hosts` are empty where all ranks suffer alike or by turns."""
+
+    cause: str
+    ranks: list[int]
+    hosts: list[str]
+    steps: list[int]
+    #: By how much the traced steps together would be shorter without it.
+    lost_ns: int
+    evidence: Evidence = Evidence()
+    share_of_time: float = 0.0
+    title: str = ""
+    text: str = ""
+    remedy: str = ""
+
+    @property
+    def blames_hosts(self) -> bool:
+        """Whether the next run should leave `hosts` out. One slow GPU in too few steps is not enough for that."""
+        return self.cause == "host" or (self.evidence.suspects_hardware and not self.evidence.tentative)
 
 
 @dataclass(frozen=True)
@@ -120,6 +215,7 @@ class Finding:
     level: Literal["problem", "note", "fine"]
     title: str
     text: str
+    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -141,6 +237,9 @@ class Report:
     #: Files that turned out to hold other data.
     ignored: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+    #: The timeline's file. A report without one was made before causes were looked for.
+    timeline: str | None = None
     findings: list[Finding] = field(default_factory=list)
     per_step: Shares = Shares()
     stragglers: list[Straggler] = field(default_factory=list)
@@ -153,6 +252,12 @@ class Report:
     def typical_ranks(self) -> list[RankReport]:
         """The ranks that averages are taken over: those with complete traces, or all if there are none."""
         return [rank for rank in self.ranks if rank.complete] or self.ranks
+
+    @property
+    def typical_steps(self) -> list[Step]:
+        """The steps that averages are taken over: the reliable ones of those ranks, or all if there are none."""
+        ranks = self.typical_ranks
+        return [step for rank in ranks for step in rank.reliable_steps] or [s for rank in ranks for s in rank.steps]
 
     @property
     def rank_steps(self) -> int:

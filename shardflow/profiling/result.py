@@ -31,7 +31,7 @@ class ProfileResult(Report):
         if self.status == "unchanged":
             return f"Nothing to do: {self.destination} already holds the report on these traces."
         return (
-            f"Wrote report.html, report.json and steps.csv to {self.destination}: "
+            f"Wrote report.html, report.json, steps.csv and {self.timeline} to {self.destination}: "
             f"{counted(len(self.ranks), 'rank')} in {self.seconds:.1f} s."
         )
 

@@ -15,8 +15,9 @@ from shardflow.profiling.analysis.baseline import Baseline, read_baseline
 from shardflow.profiling.analysis.combine import combine
 from shardflow.profiling.analysis.ranks import assemble
 from shardflow.profiling.discovery import find_traces
-from shardflow.profiling.model import Report
+from shardflow.profiling.model import TIMELINE, Report
 from shardflow.profiling.report.files import REPORT_FILES, REPORT_JSON, decode_report, render
+from shardflow.profiling.report.timeline import Track
 from shardflow.profiling.result import ProfileResult
 from shardflow.profiling.workers import Outcome, Unit, analyse_all, make_units
 from shardflow.storage.base import Entry, Store
@@ -24,9 +25,10 @@ from shardflow.storage.urls import open_store
 from shardflow.text import counted, some
 from shardflow.transfer.publishing.small_files import SmallFiles, write_small_files
 from shardflow.transfer.result import Status
-from shardflow.version import VERSION
 
 _UNREADABLE_SHOWN = 10
+# The first release hashed its own number. It stays fixed, so that a finished report is still recognised.
+_FINGERPRINT_VERSION = "0.1.0"
 _log = logging.getLogger("shardflow")
 
 
@@ -39,12 +41,15 @@ class Discovered(msgspec.Struct, frozen=True):
     #: Empty when there is nothing to do.
     units: list[Unit]
     started: float
+    #: A report with any of these is this job's.
+    fingerprints: tuple[str, ...]
 
 
 class Combined(msgspec.Struct, frozen=True):
     """Wraps the report, because Prefect walks through every field of a dataclass that is passed between tasks."""
 
     report: Report
+    tracks: list[Track]
 
 
 def discover(job: ProfileOptions) -> Discovered:
@@ -52,28 +57,30 @@ def discover(job: ProfileOptions) -> Discovered:
     started = time.time()
     store, files = find_traces(job.source, job.source_options)
     baseline = read_baseline(job.baseline, job.destination_options, job.definitions) if job.baseline else None
-    fingerprint = _fingerprint(job, store, files, baseline)
+    # The first release did not look at SQLite files, so they are not in the fingerprints of its reports.
+    as_released = [file for file in files if not file.name.lower().removesuffix(".gz").endswith(".sqlite")]
+    fingerprints = tuple(_fingerprint(job, store, listed, baseline) for listed in (files, as_released))
     whole = Unit(job.source, store.root, job.source_options, files, job.definitions, job.communication, in_child=False)
     try:
-        done = _earlier_report(job, fingerprint)
+        done = _earlier_report(job, *fingerprints)
     except DestinationError as refusal:
         if not job.dry_run:
             raise
         _log.warning(f"A real run would stop: {refusal}")
         done = None
-    report = done or Report(source=store.url(), definitions=job.definitions, fingerprint=fingerprint)
+    report = done or Report(source=store.url(), definitions=job.definitions, fingerprint=fingerprints[0])
     units = [] if done or job.dry_run else make_units(whole, store, job.workers)
-    return Discovered(job, whole, baseline, report, units, started)
+    return Discovered(job, whole, baseline, report, units, started, fingerprints)
 
 
 def _fingerprint(job: ProfileOptions, store: Store, files: Sequence[Entry], baseline: Baseline | None) -> str:
     versions = [(file.path, file.size, file.version) for file in files]
     against = baseline and (baseline.url, baseline.report.fingerprint)
-    facts = VERSION, store.url(), versions, job.definitions, job.communication, against
+    facts = _FINGERPRINT_VERSION, store.url(), versions, job.definitions, job.communication, against
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
-def _earlier_report(job: ProfileOptions, fingerprint: str) -> Report | None:
+def _earlier_report(job: ProfileOptions, fingerprint: str, as_released: str) -> Report | None:
     """The report in the destination, if it is whole and the one that this job would write."""
     store = open_store(job.destination, job.destination_options)
     present = [name for name in REPORT_FILES if store.stat(name)]
@@ -81,10 +88,12 @@ def _earlier_report(job: ProfileOptions, fingerprint: str) -> Report | None:
         return None
     if (data := store.read_whole(REPORT_JSON)) is not None:
         with contextlib.suppress(ValueError):
-            if (report := decode_report(data)).fingerprint == fingerprint:
+            report = decode_report(data)
+            if report.fingerprint == fingerprint or (report.fingerprint == as_released and not report.timeline):
                 # A report with unreadable files is made again, because the cause may have been a passing outage.
-                return report if len(present) == len(REPORT_FILES) and not report.unreadable else None
-    elif fingerprint.encode() in (store.read_whole(REPORT_FILES[0]) or b""):
+                expected = {name for name in REPORT_FILES if name != TIMELINE or report.timeline}
+                return report if expected <= set(present) and not report.unreadable else None
+    elif any(one.encode() in (store.read_whole(REPORT_FILES[0]) or b"") for one in (fingerprint, as_released)):
         return None  # This job was stopped while it wrote.
     raise DestinationError(
         f"{store.url()} already holds another {some(present)}, of other traces or options.\n"
@@ -94,17 +103,19 @@ def _earlier_report(job: ProfileOptions, fingerprint: str) -> Report | None:
 
 def combine_ranks(found: Discovered, outcomes: Sequence[Outcome]) -> Combined:
     run = assemble(found.whole.store(), outcomes)
-    return Combined(combine(run, found.report, found.job.communication, found.baseline))
+    return Combined(*combine(run, found.report, found.job.communication, found.baseline))
 
 
 def write_report(found: Discovered, combined: Combined) -> ProfileResult:
     store = open_store(found.job.destination, found.job.destination_options)
-    _earlier_report(found.job, found.report.fingerprint)  # Another report may have arrived meanwhile.
-    write_small_files(store, SmallFiles(render(combined.report)), overwrite=True, dry_run=False)
+    _earlier_report(found.job, *found.fingerprints)  # Another report may have arrived meanwhile.
+    write_small_files(store, SmallFiles(render(combined.report, combined.tracks)), overwrite=True, dry_run=False)
     return _result(found, combined.report, "written")
 
 
 def without_work(found: Discovered) -> ProfileResult:
+    if found.report.ranks and not found.report.timeline:
+        _log.warning("An earlier version made this report, with no causes or timeline. Pass --overwrite to get them.")
     return _result(found, found.report, "planned" if found.job.dry_run else "unchanged")
 
 

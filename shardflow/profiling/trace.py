@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -9,11 +10,14 @@ import numpy as np
 
 from shardflow.profiling.analysis.calls import Detail
 from shardflow.profiling.analysis.communication_names import Patterns
-from shardflow.profiling.analysis.intervals import Ints, Spans
+from shardflow.profiling.analysis.intervals import Ints, Mask, Spans
+from shardflow.profiling.model import Memory
 from shardflow.profiling.readers.event_table import Rows, Table
 
 Key = TypeVar("Key", bound=Hashable)
 STEP_NAME = re.compile(r"Profiler?Step ?#(\d{1,18})$")
+#: The ranges that vLLM and SGLang put around each batch.
+SERVER_STEP_NAME = re.compile(r"execute_.*_generation_|step\[[A-Z_]+[ \]]")
 
 
 class Unreadable(Exception):
@@ -47,6 +51,19 @@ class Role(enum.IntEnum):
     CALL_OPERATOR = enum.auto()
     #: Any other range on the host. VisualDL's answers depend on how they nest.
     RANGE = enum.auto()
+    #: A range that the program names, such as the data loader's. It explains lost time, and counts in no figure.
+    ANNOTATION = enum.auto()
+    #: Like an annotation, but kept only if it is long: a Python function, or a runtime call that blocks.
+    LONG_RANGE = enum.auto()
+    SERVER_STEP = enum.auto()
+    #: A second row for an operator that multiplies matrices. `link` is its id, and `detail` its FLOPs.
+    PRODUCT = enum.auto()
+
+
+#: The roles of the events that figures are made of.
+MEASURED = tuple(role for role in Role if role < Role.ANNOTATION)
+ON_DEVICE = (Role.KERNEL, Role.COMMUNICATION_KERNEL, Role.COPY)
+LONG_RANGE_NS = 100_000
 
 
 class Numbering(dict[Key, int], Generic[Key]):
@@ -86,6 +103,10 @@ class Trace:
         #: Add this to a time to get nanoseconds since 1970.
         self.origin_ns = 0
         self.events_without_time = 0
+        self.device = ""
+        self.memory: Memory | None = None
+        #: How many events were passed over, for each category that the reader does not know.
+        self.skipped_categories: Counter[str] = Counter()
         self._roles = np.zeros(1024, np.int64)
 
     def add_name(self, name: str, category: str, role: Role) -> int:
@@ -98,6 +119,10 @@ class Trace:
         self.names.append(name)
         self.categories.append(category)
         return number
+
+    def names_like(self, pattern: re.Pattern[str]) -> Mask:
+        """For each name, whether the pattern is found in it."""
+        return np.array([bool(pattern.search(name)) for name in self.names], np.bool_)
 
     def roles_of(self, names: Ints) -> Ints:
         return self._roles[names]
@@ -116,7 +141,7 @@ class Trace:
 
     @property
     def size(self) -> int:
-        return sum(table.size for table in self.tables.values())
+        return sum(self.tables[role].size for role in MEASURED)
 
     def steps(self) -> tuple[list[int], Spans]:
         """The steps' numbers and times, in order. Of two markers for one step, the outer one counts."""

@@ -19,14 +19,14 @@ from typing import Any
 import msgspec
 
 from shardflow.errors import ShardflowError
-from shardflow.profiling.analysis.window import Failure, Window, analyse_file
+from shardflow.profiling.analysis.window import Analysed, Failure, analyse_file
 from shardflow.storage.base import Entry, Store
 from shardflow.storage.urls import open_store
 from shardflow.text import MIB, some
 from shardflow.threads import in_parallel
 from shardflow.transfer.progress import Progress
 
-Outcome = Window | Failure
+Outcome = Analysed | Failure
 # Below this, starting a process takes longer than the work.
 _WORTH_A_PROCESS_BYTES = 8 * MIB
 _UNIT_BYTES = 2048 * MIB
@@ -114,8 +114,8 @@ class Children:
         while len(done) < len(unit.files) and not self._stopped.is_set():
             rest = msgspec.structs.replace(unit, files=unit.files[len(done) :])
             for outcome in self._in_child(rest) if unit.in_child else rest.outcomes():
-                if isinstance(outcome, Window):
-                    outcome.share(self._groups)
+                for window in outcome.windows if isinstance(outcome, Analysed) else ():
+                    window.share(self._groups)
                 done.append(outcome)
                 self.count([outcome.path])
                 if self._stopped.is_set():
@@ -126,6 +126,8 @@ class Children:
         """Analyse the files in one child. If it dies, its current file fails, and `run` starts another for the rest."""
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         environment["OPENBLAS_NUM_THREADS"] = "1"
+        # Otherwise glibc hands the buffers of each chunk back to the kernel, and faults them in again for the next.
+        environment |= {"MALLOC_MMAP_THRESHOLD_": str(8 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
         command = [sys.executable, "-P", "-m", __name__]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
             assert child.stdin and child.stdout

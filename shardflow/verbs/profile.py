@@ -8,10 +8,11 @@ from shardflow.verbs.dispatch import dispatch, verb
 
 @verb(ProfileOptions)
 def profile(options: ProfileOptions) -> ProfileResult:
-    """Report where each step's time went, and which rank held the others up.
+    """Report where each step's time went, and what caused the time that was lost.
 
-    `source` is a folder of torch's or Paddle's traces, or one trace. `communication` holds regular expressions for
-    more names that count as communication. `baseline` is an earlier report, read with `destination_options`.
+    `source` is a folder of torch's, Paddle's or Nsight's traces, or one trace. `communication` holds regular
+    expressions for more names that count as communication. `baseline` is an earlier report, read with
+    `destination_options`.
 
     If a file cannot be read, the report on the rest is written, and a CheckpointError carries it as its `report`.
     """

@@ -18,7 +18,7 @@ from shardflow.storage.s3 import S3Store
 from tests.support.buckets import download, upload
 from tests.support.traces import GLOO, Script, report_on
 
-FILES = ["report.html", "report.json", "steps.csv"]
+FILES = ["report.html", "report.json", "steps.csv", "timeline.json.gz"]
 STEP_KEYS = {"step_ns", "communication_ns", "computation_ns", "overlap_ns", "others_ns"}
 STEP_KEYS |= {"cpu_communication_calls", "gpu_communication_calls"}
 
@@ -35,9 +35,12 @@ def in_children(monkeypatch):
     monkeypatch.setattr(workers, "_cores", lambda: 2)
 
 
-def test_the_command_prints_findings_and_writes_three_files_that_agree(cli, tmp_path):
+def test_the_command_prints_findings_and_writes_files_that_agree(cli, tmp_path):
     done = cli("profile", GLOO, tmp_path)
-    assert (done.stdout.splitlines()[0], done.stderr) == ("! Rank 2 on node0 holds the others up.", "")
+    assert (done.stdout.splitlines()[0], done.stderr) == (
+        "! Rank 2 on node0 stalls outside any operator in every step.",
+        "",
+    )
     assert sorted(os.listdir(tmp_path)) == FILES
     report = json.loads((tmp_path / "report.json").read_text())
     assert [one["rank"] for one in report["stragglers"]] == [2]
@@ -153,7 +156,7 @@ def test_the_flow_runs_the_stages_as_tasks_and_leaves_an_artifact(prefect_api, c
     (run,) = read("flow_runs", {"name": {"any_": [result["flow_run"]]}})
     (artifact,) = (one for one in read("artifacts", {"id": {"any_": [run["id"]]}}) if one["type"] == "markdown")
     assert run["state_type"] == "COMPLETED"
-    assert "**Rank 2 on node0 holds the others up.**" in artifact["data"]
+    assert "**Rank 2 on node0 stalls outside any operator in every step.**" in artifact["data"]
     assert "| 2 | 5 | 98.2 ms |" in artifact["data"]
 
 

@@ -30,8 +30,12 @@ def test_findings_come_first_and_the_charts_show_the_figures(browser, tmp_path):
     report = shardflow.profile(GLOO, tmp_path)
     with opened(browser, tmp_path / "report.html") as page:
         sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
-        assert sections == ["findings", "steps", "heat", "ranks", "collectives", "kernels"]
-        assert page.locator("#findings li").first.inner_text().startswith("Rank 2 on node0 holds the others up.")
+        assert sections == ["findings", "worst", "steps", "heat", "ranks", "collectives", "kernels"]
+        assert page.locator("#findings li").first.inner_text().startswith("Rank 2 on node0 stalls outside any operator")
+
+        assert "What to try" in page.locator("#findings li").first.inner_text()
+        assert page.locator("#worst .blamed").all_inner_texts() == ["rank 2 node0"]
+        assert page.locator("#worst .marked + text").all_text_contents() == ["Host stall: 60.5 ms"]
 
         cells = page.locator("#map canvas")
         cells.click(position={"x": 100, "y": 2.5 * 26})  # The first step, in the third row.
@@ -70,13 +74,15 @@ def test_names_stay_text_and_odd_runs_draw(browser, tmp_path):
 
 
 def test_one_rank_in_1024_can_be_seen_and_chosen(browser, tmp_path):
-    traces = simulate(tmp_path / "traces", 1024, data_parallel(1024, {777: 30 * MS}), steps=2, recorded=False)
+    traces = simulate(tmp_path / "traces", 1024, data_parallel(1024, {777: 30 * MS}), steps=3, recorded=False)
     report = shardflow.profile(traces, tmp_path, workers=1)
     assert [one.rank for one in report.stragglers] == [777]
     assert (tmp_path / "report.html").stat().st_size < 1_000_000
     with opened(browser, tmp_path / "report.html") as page:
         assert [page.evaluate(LIGHTNESS, rank) > 200 for rank in (0, 776, 777, 778, 1023)] == [0, 0, 1, 0, 0]
-        assert page.evaluate("document.documentElement.scrollHeight") < 2600
+        assert page.locator("#worst .blamed").all_inner_texts() == ["rank 777 node97"]
+        assert page.locator("#worst svg[role=img]").count() == 16
+        assert page.evaluate("document.documentElement.scrollHeight") < 3200
         page.select_option("#rank", label="777 (straggler)")
         assert page.locator("#bars rect.waiting").first.get_attribute("height") == "0"
         page.locator("#ranks thead").get_by_text("Idle").click()

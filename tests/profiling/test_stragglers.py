@@ -24,8 +24,9 @@ def test_the_rank_that_slept_is_named_alone_with_its_cost():
     report = report_on(GLOO)
     assert named(report) == [2]
     assert report.stragglers[0].cost_ns_per_step == pytest.approx(60 * MS, rel=0.1)
-    assert report.findings[0].title == "Rank 2 on node0 holds the others up"
-    assert "It is idle" in report.findings[0].text
+    assert [(one.cause, one.ranks, one.evidence.longest.inside) for one in report.causes] == [
+        ("host_stall", [2], "slow_input")
+    ]
 
 
 def test_nobody_is_named_when_the_straggler_left_no_trace(tmp_path):
@@ -70,17 +71,20 @@ def test_jitter_names_nobody(tmp_path, world_size, steps):
 
     report = report_on(simulate(tmp_path, world_size, program, steps=steps))
     assert named(report) == []
-    assert "No clear straggler" in [finding.title for finding in report.findings]
+    assert not any(cause.ranks for cause in report.causes)
+    verdict = "No clear straggler" if steps > 2 else "Too few steps to tell whether a rank is slow"
+    assert verdict in [finding.title for finding in report.findings]
 
 
-def test_one_bad_step_names_nobody(tmp_path):
+def test_one_bad_step_is_a_cause_and_makes_no_straggler(tmp_path):
     def program(rank, step):
         return data_parallel(4, {1: 900 * MS} if step == 2 else {})(rank, step)
 
     report = report_on(simulate(tmp_path, 4, program))
     assert named(report) == []
-    (finding,) = (one for one in report.findings if one.title == "Step 2 is much slower than the rest")
-    assert "The others wait for rank 1" in finding.text
+    assert [(one.cause, one.ranks, one.steps, one.lost_ns) for one in report.causes] == [
+        ("host_stall", [1], [2], 900 * MS)
+    ]
 
 
 def test_a_rank_that_is_late_again_and_again_is_named(tmp_path):
@@ -142,7 +146,7 @@ def test_a_pipelines_bubbles_make_no_stage_guilty(tmp_path, stages, replicas, ha
 def test_a_slow_rank_in_a_pipeline_is_named_alone(tmp_path, stages, replicas, slow):
     report = report_on(simulate(tmp_path, stages * replicas, pipeline(stages, replicas, slow)))
     assert named(report) == [slow]
-    assert "It computes" in report.findings[0].text
+    assert (report.causes[0].cause, report.causes[0].ranks) == ("computation", [slow])
 
 
 def test_longer_bubbles_are_waiting_and_not_transfers(tmp_path):

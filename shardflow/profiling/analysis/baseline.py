@@ -1,21 +1,17 @@
 """Compares a run with an earlier report, and splits the change in step time among its causes."""
 
 import dataclasses
-import posixpath
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from shardflow.errors import CheckpointError, UsageError
+from shardflow.errors import UsageError
 from shardflow.profiling.analysis.tables import KERNELS_KEPT
 from shardflow.profiling.model import Change, Comparison, Report, Shares
-from shardflow.profiling.report.files import REPORT_JSON, decode_report
-from shardflow.storage.urls import open_store
-from shardflow.text import MIB
+from shardflow.profiling.report.files import read_report
 
-_MAX_REPORT_BYTES = 1024 * MIB
 _CHANGES_KEPT = 20
 
 
@@ -25,22 +21,7 @@ class Baseline(msgspec.Struct, frozen=True):
 
 
 def read_baseline(url: str, options: Mapping[str, Any], definitions: str) -> Baseline:
-    """Read the earlier report. `url` names its JSON, its HTML page or their folder."""
-    store = open_store(url, options)
-    file = store.stat(REPORT_JSON)
-    if not file and (parent := store.parent()):
-        name = posixpath.basename(store.root)
-        store, file = parent, parent.stat(name.removesuffix(".html") + ".json" if name.endswith(".html") else name)
-    remedy = "--baseline takes the report.json of an earlier `shardflow profile`, or its folder."
-    if not file:
-        raise CheckpointError(f"Found no report at {url}.\n{remedy}")
-    address = store.url(file.path)
-    if file.size > _MAX_REPORT_BYTES:
-        raise CheckpointError(f"{address} is larger than {_MAX_REPORT_BYTES // MIB:,} MiB, the limit.\n{remedy}")
-    try:
-        report = decode_report(store.read(file, 0, file.size))
-    except ValueError as error:
-        raise CheckpointError(f"{address} cannot be the baseline: {error}.\n{remedy}") from None
+    address, report = read_report(url, options, "--baseline")
     if report.definitions != definitions:
         raise UsageError(
             f"{address} was made with --definitions {report.definitions}, and this run uses {definitions}. "

@@ -53,10 +53,12 @@ class Matched:
         position = np.arange(len(step)) - np.repeat(first, lengths)
         _, batch = np.unique(step[first] * (len(step) + 1) + lengths, return_inverse=True)
         key = np.repeat(batch, lengths) * (len(step) + 1) + position
-        _, self._instance, members = np.unique(key, return_inverse=True, return_counts=True)
+        _, instance, members = np.unique(key, return_inverse=True, return_counts=True)
+        #: For each row, the number of its collective.
+        self.instance: Ints = instance
         self._count = len(members)
         #: For each row, how many ranks have its collective.
-        self.members: Ints = members[self._instance]
+        self.members: Ints = members[self.instance]
 
     def column(self, values: Callable[[Rank], Ints]) -> Ints:
         return np.concatenate([values(one.rank)[one.rows] for one in self._series])
@@ -64,8 +66,8 @@ class Matched:
     def least(self, values: Ints) -> Ints:
         """For each row, the least value among the rows of its collective."""
         least = zeros(self._count) + 2 * FOREVER
-        np.minimum.at(least, self._instance, values)
-        return least[self._instance]
+        np.minimum.at(least, self.instance, values)
+        return least[self.instance]
 
     def split(self, values: Ints) -> list[Ints]:
         return np.split(values, np.cumsum([len(one.rows) for one in self._series])[:-1])

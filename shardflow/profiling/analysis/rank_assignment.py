@@ -3,7 +3,7 @@
 import itertools
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from shardflow.profiling.analysis.calls import MAX_RANKS
@@ -16,13 +16,14 @@ _RANK_IN_NAME = [
 ]
 # What changes from one window of a process to the next: Paddle's time, torch's time stamp, and a step number.
 _WINDOW_IN_NAME = re.compile(r"_time_[\d_-]+|[._-]\d{10,}|(?<![a-z])(step|iter(ation)?|window|cycle)[-_]?\d+", re.I)
-_EXTENSIONS = re.compile(r"(\.(gz|json|pb|pt|trace|paddle_trace))+$", re.IGNORECASE)
+_EXTENSIONS = re.compile(r"(\.(gz|json|sqlite|pb|pt|trace|paddle_trace))+$", re.IGNORECASE)
 
 
 def by_rank(windows: Sequence[Window], warnings: list[str]) -> dict[int, list[Window]]:
     """Each rank's distinct windows, in the order of time."""
     found: dict[int, list[Window]] = defaultdict(list)
     unnamed: dict[str, list[Window]] = defaultdict(list)
+    _number_devices(windows, warnings)
     for window in windows:
         rank = window.rank if window.rank is not None else rank_in_name(window.path)
         (unnamed[_worker(window.path)] if rank is None else found[rank]).append(window)
@@ -42,6 +43,16 @@ def by_rank(windows: Sequence[Window], warnings: list[str]) -> dict[int, list[Wi
         warnings.append(f"Some traces state no rank, in the file or as rank-N in the name. Took {examples}.")
     found |= {rank: workers[name] for name, rank in chosen.items()}
     return {rank: _distinct(rank, found[rank], warnings) for rank in sorted(found)}
+
+
+def _number_devices(windows: Sequence[Window], warnings: list[str]) -> None:
+    """Give ranks to the GPUs of files that hold several. Nsight writes one file for a host, and records no rank."""
+    counts = Counter(window.path for window in windows)
+    shared = [window for window in windows if counts[window.path] > 1]
+    for rank, window in enumerate(shared):
+        window.rank = rank
+    if len(files := list(dict.fromkeys(window.path for window in shared))) > 1:
+        warnings.append(f"Nsight records no ranks, so the GPUs are numbered in the order of {some(files, 3)}.")
 
 
 def rank_in_name(path: str) -> int | None:

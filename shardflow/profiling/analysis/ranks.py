@@ -10,9 +10,9 @@ import numpy as np
 
 from shardflow.profiling.analysis.calls import Call
 from shardflow.profiling.analysis.collectives import Collectives
-from shardflow.profiling.analysis.intervals import Ints, Spans
+from shardflow.profiling.analysis.intervals import Ints, Mask, Spans
 from shardflow.profiling.analysis.rank_assignment import by_rank
-from shardflow.profiling.analysis.window import Failure, Window
+from shardflow.profiling.analysis.window import Analysed, Failure, Window
 from shardflow.profiling.discovery import no_traces
 from shardflow.profiling.trace import Numbering
 from shardflow.storage.base import Store
@@ -33,6 +33,25 @@ class Rank:
     @property
     def groups(self) -> list[tuple[int, ...]]:
         return list(dict.fromkeys(group for window in self.windows for group in window.groups))
+
+    @property
+    def host(self) -> str:
+        return self.windows[0].host
+
+    @property
+    def has_kernels(self) -> bool:
+        return any(window.has_kernels for window in self.windows)
+
+    @property
+    def steps(self) -> Spans:
+        """When each step ran, since 1970 on this rank's clock."""
+        sides = ([window.steps[side] + window.origin_ns for window in self.windows] for side in (0, 1))
+        return Spans(*map(np.concatenate, sides))
+
+    @property
+    def reliable(self) -> Mask:
+        """For each step, whether the trace has its device events."""
+        return np.concatenate([window.activities.reliable for window in self.windows])
 
     @property
     def is_whole(self) -> bool:
@@ -59,9 +78,9 @@ class Run:
         return [rank for rank in self.ranks if rank.is_whole] or self.ranks
 
 
-def assemble(store: Store, outcomes: Sequence[Window | Failure]) -> Run:
+def assemble(store: Store, outcomes: Sequence[Analysed | Failure]) -> Run:
     outcomes = sorted(outcomes, key=lambda outcome: natural_key(outcome.path))
-    windows = [outcome for outcome in outcomes if isinstance(outcome, Window)]
+    windows = [window for outcome in outcomes if isinstance(outcome, Analysed) for window in outcome.windows]
     failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
     if not windows:
         lines = [f"{failure.message}\n" for failure in sorted(failures, key=lambda one: one.is_other_data)[:10]]

@@ -35,7 +35,7 @@ def find_stragglers(run: Run, waiting: Waiting) -> list[Straggler]:
         if any(one.cost_ns_per_step < 2 * bubble for one in found):
             stages: dict[tuple[str, ...], list[Rank]] = {}
             for rank in members:
-                stages.setdefault(_stage(rank), []).append(rank)
+                stages.setdefault(pairing_order(rank), []).append(rank)
             found = [one for one in found if one.cost_ns_per_step >= 2 * bubble]
             found += [one for stage in stages.values() for one in _judge(stage, group, waits, waiting)]
         for one in found:
@@ -44,9 +44,11 @@ def find_stragglers(run: Run, waiting: Waiting) -> list[Straggler]:
     return sorted(worst.values(), key=lambda one: (-one.cost_ns_per_step, one.rank))
 
 
-def _stage(rank: Rank) -> tuple[str, ...]:
-    """Ranks of one stage send and receive in the same order."""
+def pairing_order(rank: Rank) -> tuple[str, ...]:
+    """The sends and receives of a rank's first step. Ranks of one pipeline stage make them in the same order."""
     mine = rank.collectives
+    if not len(mine.step):
+        return ()
     kinds = (mine.calls[call].kind for call in mine.call[mine.step == mine.step[0]].tolist())
     return tuple(kind for kind in kinds if kind in POINT_TO_POINT)
 

@@ -35,9 +35,12 @@ class Waiting:
     total: dict[int, Ints]
     #: The waiting in collectives, by group and then by rank. NaN where a step could not be compared.
     in_group: dict[Group, dict[int, Floats]]
+    #: When each rank waited, on its own clock.
+    spans: dict[int, Spans]
 
 
-def _key(call: Call) -> tuple[Group, Hashable] | None:
+def series_key(call: Call) -> tuple[Group, Hashable] | None:
+    """A key under which the ranks of a group make the same collectives in the same order."""
     if call.kind in POINT_TO_POINT:
         return None
     # gloo can start calls out of order, and an inferred group may really be several: sizes tell them apart.
@@ -70,7 +73,7 @@ def measure_waiting(run: Run) -> Waiting:
     duration = {number: values.copy() for number, values in transfer.items()}
     cost = {number: zeros(len(values)) for number, values in transfer.items()}
     compared: dict[int, dict[Group, list[Ints]]] = defaultdict(lambda: defaultdict(list))
-    for (group, _), by_rank in series_by(run.ranks, _key).items():
+    for (group, _), by_rank in series_by(run.ranks, series_key).items():
         series = [one._replace(rows=one.rows[one.rank.collectives.timed[one.rows]]) for one in by_rank.values()]
         series = [one for one in series if len(one.rows)]
         if len(series) < 2:
@@ -85,7 +88,7 @@ def measure_waiting(run: Run) -> Waiting:
             compared[rank.rank][group].append(rows[members > 1])
     _shorten_pairs(run, transfer)
 
-    waiting = Waiting(transfer, {}, {}, {}, defaultdict(dict))
+    waiting = Waiting(transfer, {}, {}, {}, defaultdict(dict), {})
     for rank in run.ranks:
         mine, number = rank.collectives, rank.rank
         # Collectives can be in flight together, and then wait for the same rank at the same time.
@@ -96,8 +99,8 @@ def measure_waiting(run: Run) -> Waiting:
         blocked = fresh(Spans(mine.spans.start + mine.hidden, mine.spans.end).only(pairs))
         waiting.in_pairs[number] = sum_by(mine.step[pairs], blocked, count)
         bubble = np.maximum(duration[number] - transfer[number] - mine.hidden, 0)
-        either = fresh(Spans(arrival - np.where(pairs, bubble, cost[number]), arrival))
-        waiting.total[number] = sum_by(mine.step, either, count)
+        waiting.spans[number] = Spans(arrival - np.where(pairs, bubble, cost[number]), arrival)
+        waiting.total[number] = sum_by(mine.step, fresh(waiting.spans[number]), count)
         for group, parts in compared[number].items():
             rows = np.concatenate(parts)
             in_group = sum_by(mine.step[rows], waited[rows], count)

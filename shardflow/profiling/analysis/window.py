@@ -6,14 +6,21 @@ import msgspec
 import numpy as np
 
 from shardflow.errors import ShardflowError
+from shardflow.profiling.analysis.activities import Activities, measure_activities
 from shardflow.profiling.analysis.collectives import Collectives, find_collectives, host_calls
 from shardflow.profiling.analysis.communication_names import Patterns
 from shardflow.profiling.analysis.figures import Figure
 from shardflow.profiling.analysis.intervals import Ints, Spans, outermost, sum_by, zeros
+from shardflow.profiling.analysis.missing_events import find_missing
+from shardflow.profiling.analysis.repairs import repair
+from shardflow.profiling.analysis.steps import find_steps
 from shardflow.profiling.analysis.visualdl_figures import visualdl_figures
 from shardflow.profiling.analysis.wall_figures import device_lag, wall_figures
-from shardflow.profiling.readers import read_trace
+from shardflow.profiling.analysis.work import matrix_products, work_by_step
+from shardflow.profiling.model import MatrixProducts, Memory
+from shardflow.profiling.readers import read_traces
 from shardflow.profiling.readers.event_table import Rows, stretches
+from shardflow.profiling.readers.file_chunks import Damage
 from shardflow.profiling.trace import NotATrace, Role, Trace, Unreadable
 from shardflow.storage.base import Entry, Store
 
@@ -43,6 +50,12 @@ class Window(msgspec.Struct, kw_only=True):
     collectives: Collectives
     #: Calls and nanoseconds by name: of computation kernels, or else of the host's outermost operators.
     kernels: dict[str, tuple[int, int]]
+    activities: Activities
+    #: For each step, the FLOPs of its matrix products and the number of its operators.
+    work: Ints
+    products: MatrixProducts | None
+    device: str
+    memory: Memory | None
 
     @property
     def start_ns(self) -> int:
@@ -68,30 +81,45 @@ class Failure(msgspec.Struct):
     is_other_data: bool = False
 
 
-def analyse_file(store: Store, file: Entry, definitions: str, communication: tuple[str, ...]) -> Window | Failure:
+class Analysed(msgspec.Struct):
+    """One file. Only those of Nsight hold more than one rank."""
+
+    path: str
+    windows: list[Window]
+
+
+def analyse_file(store: Store, file: Entry, definitions: str, communication: tuple[str, ...]) -> Analysed | Failure:
+    url = store.url(file.path)
     try:
-        trace, damage = read_trace(store, file, Patterns(communication))
+        traces, damage = read_traces(store, file, Patterns(communication))
+        windows = [_window(trace, file.path, url, definitions, damage) for trace in traces]
     except Unreadable as error:
-        return Failure(file.path, f"{store.url(file.path)} {error}.", isinstance(error, NotATrace))
+        return Failure(file.path, f"{url} {error}.", isinstance(error, NotATrace))
     except ShardflowError as error:
         return Failure(file.path, str(error))
+    return Analysed(file.path, windows)
 
+
+def _window(trace: Trace, path: str, url: str, definitions: str, damage: Damage) -> Window:
+    is_whole = not (damage.cut_off or damage.corrupt)
+    faults = [*damage.sentences(), *repair(trace)]
     calls, on_host = host_calls(trace)
-    numbers, steps = trace.steps()
-    has_steps = bool(numbers)
-    if not has_steps:
-        numbers, steps = [0], _whole_span(trace)
-    collectives = find_collectives(trace, calls, on_host, steps, has_steps)
+    numbers, steps, launching, has_steps = find_steps(trace)
+    collectives = find_collectives(trace, calls, on_host, launching, has_steps)
     figures, collectives.hidden = wall_figures(trace, steps, calls, on_host, collectives.spans)
+    missing = find_missing(trace, launching)
+    activities = measure_activities(trace, steps, calls, on_host, missing)
+    if is_whole:  # A file that is cut off lacks its kernels, and says so already.
+        faults += missing.sentences(trace, np.array(numbers)[~activities.reliable].tolist())
     if not has_steps:
         figures[0, Figure.CPU_COMMUNICATION_CALLS] = calls.size  # Some precede the device's first event.
     total = figures.sum(axis=0)
     if definitions == "visualdl":
         idle = figures[:, Figure.IDLE_NS]
-        figures, total = visualdl_figures(trace, steps, has_steps, calls, on_host)
+        figures, total = visualdl_figures(trace, launching, has_steps, calls, on_host)
         figures[:, Figure.IDLE_NS], total[Figure.IDLE_NS] = idle, idle.sum()
     return Window(
-        path=file.path,
+        path=path,
         rank=trace.rank,
         world_size=trace.world_size,
         groups=list(dict.fromkeys(trace.groups.values())),
@@ -101,24 +129,22 @@ def analyse_file(store: Store, file: Entry, definitions: str, communication: tup
         events=trace.size,
         has_kernels=trace.has_kernels,
         has_steps=has_steps,
-        is_whole=not (damage.cut_off or damage.corrupt),
-        warnings=[f"{store.url(file.path)} {sentence}." for sentence in damage.sentences()],
+        is_whole=is_whole,
+        warnings=[f"{url} {sentence}." for sentence in faults],
         matched_patterns=trace.patterns.matched,
         numbers=numbers,
         steps=steps,
         figures=figures,
         total=total,
-        lag_ns=device_lag(trace, steps) if has_steps else 0,
+        lag_ns=device_lag(trace, steps) if trace.tables[Role.STEP].size else 0,
         collectives=collectives,
         kernels=_kernel_times(trace),
+        activities=activities,
+        work=work_by_step(trace, launching if has_steps else None),
+        products=matrix_products(trace) if trace.has_kernels or activities.reliable.all() else None,
+        device=trace.device,
+        memory=trace.memory,
     )
-
-
-def _whole_span(trace: Trace) -> Spans:
-    """The span from the device's first event to its last. Without kernels, the host's events are used."""
-    roles = (Role.KERNEL, Role.COMMUNICATION_KERNEL, Role.COPY, Role.HOST_CALL) if trace.has_kernels else tuple(Role)
-    moments = [moment for role in roles for moment in trace.tables[role].extent()]
-    return Spans(np.array([min(moments)]), np.array([max(moments)]))
 
 
 def _kernel_times(trace: Trace) -> dict[str, tuple[int, int]]:

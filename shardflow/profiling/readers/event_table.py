@@ -1,7 +1,7 @@
 """A compact table of events, at about a dozen bytes each. Analyses read it one stretch of time after another."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,14 @@ from shardflow.profiling.analysis.intervals import Ints, Mask, Spans, zeros
 FOREVER = (1 << 62) - 1
 ROWS_AT_ONCE = 500_000
 _SAMPLE_EVERY = 64
+_BLOCK_ROWS = 16_384
 
 
 class Rows(NamedTuple):
-    """Events as columns. `name` and `thread` index the trace's lists. `link` is the correlation id, or -1."""
+    """Events as columns. `name` and `thread` index the trace's lists. `link` is the correlation id, or -1.
+
+    For a kernel, `thread` is its stream, or -1. The `detail` of one that computes is the id of its operator.
+    """
 
     start: Ints
     end: Ints
@@ -48,6 +52,7 @@ class _Block:
 
     def __init__(self, rows: Rows) -> None:
         self.size, self.first, self.last = rows.size, int(rows.start.min()), int(rows.end.max())
+        self.longest = int((rows.end - rows.start).max())
         self._columns = [self._packed(column) for column in rows._replace(end=rows.end - rows.start)]
 
     @staticmethod
@@ -66,16 +71,39 @@ class _Block:
 
 class Table:
     def __init__(self) -> None:
-        self._blocks: list[_Block] = []
+        self._packed: list[_Block] = []
+        self._pending: list[Rows] = []
         self.size = 0
 
     def add(self, rows: Rows) -> None:
         if rows.size:
-            self._blocks.append(_Block(rows))
+            self._pending.append(rows)
             self.size += rows.size
+        if sum(part.size for part in self._pending) >= _BLOCK_ROWS:
+            self._pack()
+
+    def _pack(self) -> None:
+        if self._pending:
+            self._packed.append(_Block(joined(self._pending)))
+            self._pending = []
+
+    @property
+    def _blocks(self) -> list[_Block]:
+        self._pack()
+        return self._packed
 
     def blocks(self) -> Iterator[Rows]:
         return (block.rows() for block in self._blocks)
+
+    def rewrite(self, change: Callable[[Rows], Rows]) -> None:
+        old, self._packed, self.size = self._blocks, [], 0
+        for block in old:
+            self.add(change(block.rows()))
+
+    def at_least(self, length: int) -> Rows:
+        """The events that last this long."""
+        near = (block.rows() for block in self._blocks if block.longest >= length)
+        return joined([rows.only(rows.end - rows.start >= length) for rows in near])
 
     def whole(self, every: int = 1) -> Rows:
         return joined([block.rows(every) for block in self._blocks])

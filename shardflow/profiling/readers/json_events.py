@@ -17,7 +17,7 @@ from shardflow.text import MIB
 
 Event = TypeVar("Event")
 _INVALID = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_KEPT_KEYS = ("distributedInfo", "baseTimeNanoseconds", "host_name")
+_KEPT_KEYS = ("distributedInfo", "baseTimeNanoseconds", "host_name", "deviceProperties")
 _SPACE = re.compile(rb"\s*")
 _SEPARATOR = re.compile(rb"[\s,]*")
 _KEY = re.compile(rb'[\s,]*+(?:"([^"]*+)"\s*:\s*+(?=.)|\})', re.DOTALL)

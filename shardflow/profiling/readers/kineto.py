@@ -1,8 +1,11 @@
 """Reads the JSON of torch's profiler (Kineto), from CUDA, ROCm, XPU or the CPU alone."""
 
-import re
+import functools
+import itertools
+import math
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,17 +14,17 @@ import numpy as np
 from shardflow.profiling.analysis.calls import MAX_RANKS, Detail, element_bytes, numbers_in, tensor_bytes, whole_number
 from shardflow.profiling.analysis.communication_names import Patterns, kind_of
 from shardflow.profiling.analysis.intervals import Ints, zeros
+from shardflow.profiling.model import Memory
 from shardflow.profiling.readers import times
 from shardflow.profiling.readers.event_table import Rows
 from shardflow.profiling.readers.json_events import JsonEvents
-from shardflow.profiling.trace import STEP_NAME, Names, Role, Trace
+from shardflow.profiling.readers.torch_names import PRODUCTS, host_role, kernel_role, runtime_role
+from shardflow.profiling.trace import LONG_RANGE_NS, Names, Role, Trace
 
-_HOST_BACKENDS = re.compile(r"(gloo|mpi):\w")
-_DEVICE_BACKENDS = re.compile(r"[nrxh]ccl:\w")
-_LAUNCHES_NOTHING = re.compile(r"(?!.*Launch).*(Event|Stream[A-Z]|Get|Synchronize|Mem(cpy|set)|Occupancy|Attribute)")
-_WITH_PEER = ("c10d::broadcast_", "c10d::send", "c10d::recv_", "c10d::reduce_", "c10d::gather_", "c10d::scatter_")
-_LINKED = (Role.KERNEL, Role.COMMUNICATION_KERNEL, Role.LAUNCH)
-_DAY_NS = 86_400 * 10**9
+# These repeat other events, or describe the profiler itself.
+_OF_NO_USE = ("gpu_user_annotation", "trace", "overhead", "cuda_sync", "python", "cuda_profiler_range")
+_LONG_RANGE_US = LONG_RANGE_NS / 1000
+_PYTHON = "python_function"
 _NO_ARGUMENTS = msgspec.Raw(b"{}")
 
 
@@ -38,6 +41,25 @@ class _Event(msgspec.Struct, gc=False):
 
 class _Link(msgspec.Struct, gc=False):
     correlation: int = -1
+
+
+class _Kernel(_Link, gc=False):
+    device: int = 0
+    stream: int = -1
+    operator: int = msgspec.field(default=0, name="External id")
+    old_operator: int = msgspec.field(default=0, name="external id")
+
+
+class _Product(msgspec.Struct, gc=False):
+    id: int = msgspec.field(default=0, name="External id")
+    shapes: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"[]"), name="Input Dims")
+
+
+class _Allocation(msgspec.Struct, gc=False):
+    device_type: int = msgspec.field(default=0, name="Device Type")
+    device: int = msgspec.field(default=-1, name="Device Id")
+    allocated: int = msgspec.field(default=0, name="Total Allocated")
+    reserved: int = msgspec.field(default=0, name="Total Reserved")
 
 
 class _Record(msgspec.Struct, gc=False):
@@ -81,6 +103,7 @@ def read_kineto(events: JsonEvents, patterns: Patterns) -> Trace:
     for batch in events.batches(_Event):
         reader.add(batch)
     _read_header(events.header, reader.trace)
+    reader.describe_device(events.header.get("deviceProperties"))
     return reader.trace
 
 
@@ -89,79 +112,141 @@ class _Reader:
         self.trace = trace
         self._names: dict[str | None, Names | None] = {}
         self._details: dict[bytes, int] = {}
+        self._device: int | None = None
+        #: The most that was allocated and reserved, by whether the memory is a device's, and by the device.
+        self._peaks: dict[tuple[bool, int], tuple[int, int]] = {}
 
     def _decider(self, category: str) -> Callable[[str], Role] | None:
         """A function that gives a name its role in this category. Categories had other names before torch 1.12."""
+        patterns = self.trace.patterns
         if category in ("cpu_op", "user_annotation", "operator"):
-            return self._host_role
+            return functools.partial(host_role, patterns, category == "user_annotation")
         if category == "kernel":
-            is_communication = self.trace.patterns.is_communication_kernel
-            return lambda name: Role.COMMUNICATION_KERNEL if is_communication(name) else Role.KERNEL
+            return functools.partial(kernel_role, patterns)
         if category.endswith(("runtime", "_driver")):
-            return lambda name: Role.IGNORED if _LAUNCHES_NOTHING.match(name) else Role.LAUNCH
+            return runtime_role
         if category.endswith(("memcpy", "memset")):
             return lambda name: Role.COPY
-        return None
-
-    def _host_role(self, name: str) -> Role:
-        if STEP_NAME.match(name):
-            return Role.STEP
-        is_added = self.trace.patterns.is_added(name)
-        if _HOST_BACKENDS.match(name):
-            return Role.HOST_CALL
-        if _DEVICE_BACKENDS.match(name):
-            return Role.DEVICE_CALL
-        if name == "record_param_comms":
-            return Role.CALL_RECORD
-        if name in _WITH_PEER:
-            return Role.CALL_OPERATOR
-        if is_added and not name.startswith("c10d::"):  # Those are counted by their backend's range.
-            return Role.CALL
-        return Role.OPERATOR if name.startswith("aten::") else Role.IGNORED
+        return (lambda name: Role.LONG_RANGE) if category == _PYTHON else None
 
     def add(self, batch: list[_Event]) -> None:
-        by_category = defaultdict(list)
+        by_category, allocations = defaultdict(list), []
         for event in batch:
             if event.ph == "X":
                 by_category[event.cat].append(event)
+            elif event.name == "[memory]":
+                allocations.append(event)
+        self._add_allocations(allocations)
         for category, events in by_category.items():
             if category not in self._names:
                 decide = self._decider((category or "").lower())
                 self._names[category] = Names(self.trace, category or "", decide) if decide else None
             if (names := self._names[category]) is None:
+                if category and category.lower() not in _OF_NO_USE:
+                    self.trace.skipped_categories[category] += len(events)
                 continue
-            numbers = np.array([names[event.name] for event in events], np.int64)
+            if category == _PYTHON:
+                events = [event for event in events if (event.dur or 0) >= _LONG_RANGE_US]
+            numbers = _numbered(names, "name", events)
             roles = self.trace.roles_of(numbers)
             for role in map(Role, np.flatnonzero(np.bincount(roles)).tolist()):
-                if role is not Role.IGNORED and not (role is Role.OPERATOR and self.trace.has_kernels):
-                    chosen = np.flatnonzero(roles == role)
-                    self._add(role, [events[index] for index in chosen.tolist()], numbers[chosen])
+                if role is Role.IGNORED:
+                    continue
+                chosen = roles == role
+                mine = list(itertools.compress(events, chosen.tobytes()))
+                if role is Role.LONG_RANGE:
+                    chosen[chosen.copy()] = is_long = [(event.dur or 0) >= _LONG_RANGE_US for event in mine]
+                    mine = list(itertools.compress(mine, is_long))
+                if mine:
+                    rows = self._rows(role, mine, numbers[chosen])
+                    self.trace.add(role, rows)
+                    if role is Role.OPERATOR:
+                        self._add_products(mine, rows, [names[name] for name in PRODUCTS if name in names])
 
-    def _add(self, role: Role, events: list[_Event], names: Ints) -> None:
+    def _rows(self, role: Role, events: list[_Event], names: Ints) -> Rows:
         trace, nothing = self.trace, zeros(len(events))
         if role in (Role.STEP, Role.LAUNCH, Role.OPERATOR) and not trace.process:
             trace.process = str(events[0].pid)
         start = times.moments([event.ts for event in events])
-        if start.max() > _DAY_NS:  # CUPTI writes 0 for a time that it could not collect.
-            start[start == 0] = times.UNKNOWN
         threads, links, details = nothing, nothing, nothing
-        if role not in (Role.KERNEL, Role.COPY):
-            numbering = trace.threads
-            threads = np.array([numbering[event.tid] for event in events], np.int64)
-        if role in _LINKED:
-            found = [link.correlation for link in _arguments(events, _Link)]
-            links = np.array(found if min(found) >= -1 and max(found) < 1 << 62 else [-1] * len(found), np.int64)
+        if role in (Role.KERNEL, Role.COMMUNICATION_KERNEL):
+            kernels = _arguments(events, _Kernel)
+            self._device = kernels[0].device if self._device is None else self._device
+            links = _ids([one.correlation for one in kernels])
+            threads = _ids([-1 if one.stream < 0 else one.stream << 8 | one.device & 255 for one in kernels])
+            details = _ids([one.operator or one.old_operator for one in kernels])
+        elif role is not Role.COPY:
+            threads = _numbered(trace.threads, "tid", events)
+        if role is Role.LAUNCH:
+            links = _ids([link.correlation for link in _arguments(events, _Link)])
         if shape := _ARGUMENTS.get(role):
             given, empty = _arguments(events, shape), shape()
             details = np.array([0 if one == empty else self._detail(one) for one in given], np.int64)
-        end = times.ends(start, [event.dur for event in events])
-        trace.add(role, Rows(start, end, nothing if role is Role.LAUNCH else names, threads, links, details))
+        return Rows(start, times.ends(start, [event.dur for event in events]), names, threads, links, details)
+
+    def _add_products(self, events: list[_Event], operators: Rows, names: list[int]) -> None:
+        chosen = np.flatnonzero(np.isin(operators.name, names) & (operators.end >= operators.start))
+        if len(chosen):
+            rows, given = operators.only(chosen), _arguments([events[index] for index in chosen.tolist()], _Product)
+            firsts = [PRODUCTS[self.trace.names[name]] for name in rows.name.tolist()]
+            flops = _ids([_flops(bytes(one.shapes), first) for one, first in zip(given, firsts, strict=True)])
+            rows = rows._replace(link=_ids([one.id for one in given]), detail=flops)
+            self.trace.add(Role.PRODUCT, rows.only(flops > 0))
+
+    def _add_allocations(self, events: list[_Event]) -> None:
+        found = _arguments(events, _Allocation)
+        for device in {one.device for one in found}:
+            sizes = [one for one in found if one.device == device]
+            key = sizes[0].device_type != 0, device
+            allocated, reserved = self._peaks.get(key, (0, 0))
+            peak = max(allocated, *[one.allocated for one in sizes]), max(reserved, *[one.reserved for one in sizes])
+            if any(peak):  # Old versions of torch record no totals.
+                self._peaks[key] = peak
+
+    def describe_device(self, properties: Any) -> None:
+        """Set the trace's device and its peak memory. Without a device's allocations, those of the host are taken."""
+        listed = [one for one in properties if isinstance(one, dict)] if isinstance(properties, list) else []
+
+        def described(device: int | None) -> dict[str, Any]:
+            return next((one for one in listed if one.get("id") == device), listed[0] if listed else {})
+
+        if self._device is not None:
+            self.trace.device = str(described(self._device).get("name") or "")
+        if self._peaks:
+            on_device, device = fullest = max(self._peaks, key=lambda key: (key[0], self._peaks[key]))
+            capacity = whole_number(described(device).get("totalGlobalMem")) if on_device else None
+            allocated, reserved = (min(size, 1 << 62) for size in self._peaks[fullest])
+            if on_device or not self.trace.has_kernels:
+                self.trace.memory = Memory(on_device, allocated, reserved or None, capacity or None)
 
     def _detail(self, given: _Arguments) -> int:
         key = msgspec.json.encode(given)
         if key not in self._details:
             self._details[key] = self.trace.details[_detail(given)]
         return self._details[key]
+
+
+def _numbered(numbering: Mapping[Any, int], field: str, events: list[_Event]) -> Ints:
+    return np.fromiter(map(numbering.__getitem__, map(operator.attrgetter(field), events)), np.int64, len(events))
+
+
+def _ids(found: list[int]) -> Ints:
+    try:
+        ids = np.fromiter(found, np.int64, len(found))
+    except OverflowError:
+        return zeros(len(found)) - 1
+    return np.where((ids >= 0) & (ids < 1 << 62), ids, -1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _flops(shapes: bytes, first: int) -> int:
+    """The operations in a product of the inputs `first` and `first + 1`, or 0 if `shapes` does not describe one."""
+    try:
+        left, right = msgspec.convert(msgspec.json.decode(shapes)[first : first + 2], tuple[list[int], list[int]])
+    except (msgspec.DecodeError, TypeError, KeyError):
+        return 0
+    is_product = len(left) == len(right) >= 2 and left[-1] == right[-2]
+    return whole_number(2 * math.prod(left) * right[-1], 1 << 54) or 0 if is_product else 0
 
 
 def _arguments(events: Sequence[_Event], shape: type[Any]) -> list[Any]:
@@ -184,7 +269,12 @@ def _detail(given: _Arguments) -> Detail:
         values = map(whole_number, given.values if isinstance(given.values, list) else ())
         return Detail(peer_index=next((value for value in values if value is not None), None))
     if isinstance(given, _Inputs):
-        return Detail(in_bytes=tensor_bytes(given.shapes or given.old_shapes, given.types))
+        shapes, types = given.shapes or given.old_shapes, given.types
+        if isinstance(shapes, list) and isinstance(types, list) and ("" in types or "Scalar" in types):
+            # A custom collective's operator also lists its settings, and perhaps its output.
+            first = next((index for index, dtype in enumerate(types) if dtype not in ("", "Scalar")), 0)
+            shapes, types = shapes[first : first + 1], types[first : first + 1]
+        return Detail(in_bytes=tensor_bytes(shapes, types))
     if not isinstance(given.name, str):
         return Detail()
     size, splits = element_bytes(given.dtype), str(given.splits or "")

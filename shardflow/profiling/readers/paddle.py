@@ -12,7 +12,7 @@ from shardflow.profiling.analysis.intervals import zeros
 from shardflow.profiling.readers import times
 from shardflow.profiling.readers.event_table import Rows
 from shardflow.profiling.readers.json_events import JsonEvents
-from shardflow.profiling.trace import STEP_NAME, Names, Role, Trace
+from shardflow.profiling.trace import ON_DEVICE, STEP_NAME, Names, Role, Trace
 
 # Not broadcast_tensors, gather, scatter, reduce_sum or send_u_recv, which compute.
 _COLLECTIVE_OPERATOR = re.compile(
@@ -65,6 +65,7 @@ class Collector:
         columns = (start, end, numbers, [trace.threads[thread] for thread in threads], links)
         rows = Rows._make([*(np.array(column, np.int64) for column in columns), zeros(len(events))])
         roles = trace.roles_of(rows.name)
+        rows.thread[np.isin(roles, ON_DEVICE)] = -1  # These files do not tell the streams of two devices apart.
         for role in np.flatnonzero(np.bincount(roles)).tolist():
             trace.add(Role(role), rows.only(roles == role))
 

@@ -1,5 +1,6 @@
 """Converts the microseconds in traces to exact nanoseconds."""
 
+import contextlib
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -30,8 +31,11 @@ def to_ns(value: Any) -> int:
 
 def moments(values: Sequence[Any]) -> Ints:
     """Convert timestamps to nanoseconds. Each is a whole number of microseconds, or a decimal as text."""
-    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < _LIMIT_NS // 1000:
-        return np.array(values, np.int64) * 1000
+    if set(map(type, values)) == {int}:
+        with contextlib.suppress(OverflowError):
+            whole = np.fromiter(values, np.int64, len(values))
+            if whole.min() >= 0 and whole.max() < _LIMIT_NS // 1000:
+                return whole * 1000
     return np.fromiter(map(to_ns, values), np.int64, len(values))
 
 

@@ -1,30 +1,39 @@
-"""Encodes the three files of a report, and decodes its JSON."""
+"""Encodes the files of a report, and reads its JSON back."""
 
 import csv
 import dataclasses
 import io
 import json
+import posixpath
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
-from shardflow.profiling.model import FORMAT_VERSION, Report, Step
+from shardflow.errors import CheckpointError
+from shardflow.profiling.model import FORMAT_VERSION, TIMELINE, Report, Step
 from shardflow.profiling.report.page import page
-from shardflow.text import decode_text
+from shardflow.profiling.report.timeline import Track, chrome_trace
+from shardflow.profiling.report.worst_step import worst_step
+from shardflow.storage.urls import open_store
+from shardflow.text import MIB, decode_text
 
 REPORT_JSON = "report.json"
 #: They are written in this order, so a folder that has the last one has them all.
-REPORT_FILES = ("report.html", "steps.csv", REPORT_JSON)
+REPORT_FILES = ("report.html", "steps.csv", TIMELINE, REPORT_JSON)
+_MAX_REPORT_BYTES = 1024 * MIB
 
 
 class _Versioned(msgspec.Struct):
     format_version: int
 
 
-def render(report: Report) -> dict[str, bytes]:
-    # A file's name can hold bytes that are not text.
-    html, table, data = (text.encode(errors="replace") for text in (page(report), _steps(report), _json(report)))
-    return dict(zip(REPORT_FILES, (html, table, msgspec.json.format(data, indent=1) + b"\n"), strict=True))
+def render(report: Report, tracks: list[Track]) -> dict[str, bytes]:
+    texts = page(report, worst_step(report, tracks)), _steps(report), _json(report)
+    html, table, data = (text.encode(errors="replace") for text in texts)  # A file's name can hold any bytes.
+    files = html, table, chrome_trace(report, tracks), msgspec.json.format(data, indent=1) + b"\n"
+    return dict(zip(REPORT_FILES, files, strict=True))
 
 
 def _json(report: Report) -> str:
@@ -61,3 +70,23 @@ def decode_report(data: bytes) -> Report:
     if not report.rank_steps:
         raise ValueError("it has no steps")
     return report
+
+
+def read_report(url: str, options: Mapping[str, Any], flag: str) -> tuple[str, Report]:
+    """The address of an earlier report, and the report. `url` names its JSON, its HTML page or their folder."""
+    store = open_store(url, options)
+    file = store.stat(REPORT_JSON)
+    if not file and (parent := store.parent()):
+        name = posixpath.basename(store.root)
+        store, file = parent, parent.stat(name.removesuffix(".html") + ".json" if name.endswith(".html") else name)
+    remedy = f"{flag} takes the report.json of an earlier `shardflow profile`, or its folder."
+    if not file:
+        raise CheckpointError(f"Found no report at {url}.\n{remedy}")
+    address = store.url(file.path)
+    if file.size > _MAX_REPORT_BYTES:
+        raise CheckpointError(f"{address} is larger than {_MAX_REPORT_BYTES // MIB:,} MiB, the limit.\n{remedy}")
+    try:
+        report = decode_report(store.read(file, 0, file.size))
+    except ValueError as error:
+        raise CheckpointError(f"{address} cannot be used: {error}.\n{remedy}") from None
+    return address, report

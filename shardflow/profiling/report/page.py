@@ -12,7 +12,8 @@ from markupsafe import Markup
 from shardflow.profiling import formatting
 from shardflow.profiling.analysis.ranks import step_keys
 from shardflow.profiling.model import Report
-from shardflow.profiling.report.summary import TIMES, per_step
+from shardflow.profiling.report.summary import TIMES, blamed_ranks, per_step
+from shardflow.profiling.report.worst_step import Picture
 from shardflow.text import counted, format_size
 from shardflow.version import VERSION
 
@@ -39,14 +40,18 @@ def _template() -> jinja2.Template:
     return environment.from_string((_HERE / "page.jinja").read_text("utf-8"))
 
 
-def page(report: Report) -> str:
+def page(report: Report, picture: Picture) -> str:
     style, script = ((_HERE / name).read_text("utf-8") for name in ("page.css", "page.js"))
     return _template().render(
         report=report,
         version=VERSION,
         times=TIMES,
         per_step=per_step,
-        stragglers={one.rank for one in report.stragglers},
+        picture=picture,
+        stragglers=set(blamed_ranks(report)),
+        has_clocks=any(rank.clock_offset_ns for rank in report.ranks),
+        has_memory=any(rank.memory and rank.memory.on_device for rank in report.ranks),
+        has_rates=any(rank.matrix_products for rank in report.ranks),
         on_device=any(rank.has_device_events for rank in report.ranks),
         kernels=report.kernels[:_KERNELS_SHOWN],
         collectives=report.collectives[:_COLLECTIVES_SHOWN],
@@ -69,7 +74,7 @@ def _chart_data(report: Report) -> dict[str, Any]:
     return {
         "steps": [str(number) for _, number in columns],
         "times": [name.removesuffix("_ns") for name in TIMES],
-        "stragglers": [one.rank for one in report.stragglers],
+        "stragglers": blamed_ranks(report),
         "ranks": [
             {
                 "rank": rank.rank,

@@ -24,9 +24,15 @@ def per_step(total: Figures, steps: int) -> list[float]:
     return [getattr(total, name) / steps for name in TIMES]
 
 
+def blamed_ranks(report: Report) -> list[int]:
+    """The ranks that a cause names or that are stragglers, worst first."""
+    named = [rank for cause in report.causes for rank in cause.ranks]
+    return list(dict.fromkeys(named + [one.rank for one in report.stragglers]))
+
+
 def _shown(report: Report) -> tuple[list[RankReport], str]:
-    """The stragglers and the first ranks, and a caption that says so."""
-    order = {one.rank: index for index, one in enumerate(report.stragglers)}
+    """The blamed ranks and the first ones, and a caption that says so."""
+    order = {rank: index for index, rank in enumerate(blamed_ranks(report)[: _RANKS_SHOWN // 2])}
     chosen = sorted(report.ranks, key=lambda rank: order.get(rank.rank, len(order)))[:_RANKS_SHOWN]
     part = f", for {len(chosen)} of {len(report.ranks):,} ranks" if len(chosen) < len(report.ranks) else ""
     return sorted(chosen, key=lambda rank: rank.rank), f"Mean per step ({report.definitions} definitions){part}"
@@ -43,7 +49,8 @@ def plain_text(report: Report) -> str:
     lines = []
     for finding in report.findings:
         lines.append(f"{'!' if finding.level == 'problem' else '-'} {finding.title}.")
-        lines += textwrap.wrap(finding.text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+        for text in (finding.text, finding.remedy and f"What to try: {finding.remedy}"):
+            lines += textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
     ranks, caption = _shown(report)
     rows = _rows(ranks)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -53,7 +60,7 @@ def plain_text(report: Report) -> str:
 
 def markdown(report: Report, summary: str) -> str:
     lines = [as_markdown(summary), ""]
-    lines += [f"- **{as_markdown(finding.title)}.** {as_markdown(finding.text)}" for finding in report.findings]
+    lines += [f"- **{as_markdown(one.title)}.** {as_markdown(f'{one.text} {one.remedy}')}" for one in report.findings]
     if report.ranks:
         ranks, caption = _shown(report)
         header, *rows = _rows(ranks)
