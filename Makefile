@@ -5,6 +5,8 @@ FUZZ_ROUNDS ?= 3000
 FUZZ_SEED ?= 1
 SOAK_SAVES ?= 6
 LOWEST_DIR ?= .tools/lowest
+PLANTED_DIR ?= .tools/planted
+PLANTED_SEED ?= 1
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
@@ -14,7 +16,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib shardflow
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-slow test-soak test-install test-lowest fuzz lint bench bench-profile bench-place s3-server rclone azurite clean
+.PHONY: demo setup test test-slow test-soak test-planted test-install test-lowest fuzz lint bench bench-profile bench-place s3-server rclone azurite clean
 
 demo: .venv/.package
 	$(BIN)/shardflow demo shardflow-demo
@@ -31,6 +33,10 @@ test-slow: setup .tools/paddle/.installed
 # `serve` over three trainers that save and prune, killed and restarted twice. It takes a few minutes.
 test-soak: s3-server
 	SOAK_SAVES=$(SOAK_SAVES) $(BIN)/python -m pytest -m slow --capture no tests/flows/test_soak.py
+
+# Records runs with a planted cause and twenty healthy ones, and judges `profile` on them. Recordings are kept and reused.
+test-planted: .venv/.dev
+	$(BIN)/python -m tests.planted_causes "$(PLANTED_DIR)" --seed $(PLANTED_SEED)
 
 test-install: .venv/.package
 	bash tests/install.sh
