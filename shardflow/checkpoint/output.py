@@ -26,7 +26,7 @@ class Output:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     superseded: Superseded | None = None
-    #: Those of the `notes` that only say what to put in the resuming job's config.
+    #: Those of the notes and warnings that only say what to put in the resuming job's config.
     config_advice: list[str] = field(default_factory=list)
     #: The conversion fills these two in from the layout. `left_out` names in a few words what the account drops.
     account: list[AccountEntry] = field(default_factory=list)

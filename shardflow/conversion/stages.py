@@ -70,8 +70,11 @@ def join(first: Validated, others: Sequence[Source]) -> Joined:
     return Joined([first.as_member(), *(validate(discover(other)).as_member() for other in others)])
 
 
-def partition(job: Job, validated: Validated) -> Partitioned:
-    """Lay out the target files and cut the job into work units. Nothing is written."""
+def partition(job: Job, validated: Validated, writes_config: bool = False) -> Partitioned:
+    """Lay out the target files and cut the job into work units. Nothing is written.
+
+    A caller that writes the resuming job's config itself needs no advice on it.
+    """
     discovered, checkpoint = validated.discovered, validated.checkpoint
     if job.source.reading.tag == LATEST:
         job = replace(job, source=discovered.source)
@@ -85,6 +88,8 @@ def partition(job: Job, validated: Validated) -> Partitioned:
     tags = other_engines(discovered.found, discovered.given, job.source.reading.tag)
     engines = [checkpoint, *add_engines(output, checkpoint, discovered.root, tags, job.source, job.target)]
     settle(engines, output, job.target, discovered.given, discovered.root, joined.layouts(output.layout))
+    for said in (output.notes, output.warnings) if writes_config else ():
+        said[:] = [text for text in said if text not in output.config_advice]
     destination = open_store(job.destination, job.destination_options)
     written, read = ([file.path for file in files] for files in (output.layout.files, output.layout.sources.files))
     own = [path for path in read if not is_address(path)]

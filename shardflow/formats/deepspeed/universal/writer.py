@@ -162,15 +162,17 @@ def _advise(
     notes: list[str],
     warnings: list[str],
 ) -> list[str]:
-    """Add notes and warnings for the resuming job. Returns those notes that are about its config."""
+    """Add notes and warnings for the resuming job. Returns those that are about its config."""
     config_advice = []
     warnings += loader.frozen_warning(source)
     if source.native.stage == 0 and not stage:
         warnings.append("The run used no ZeRO. A job without it loads nothing from Universal, and reports no error.")
     if target.dp:
-        advice = batch.advise(batch.recorded_batch(source), source.native.config, source.topology.dp, target.dp, job)
-        config_advice = advice.notes
-        notes += config_advice
+        size, old = batch.recorded_batch(source), source.topology
+        gpus_each = (target.pp or old.pp) * (target.tp or old.tp)
+        advice = batch.advise(size, source.native.config, old.dp, target.dp, job, gpus_each)
+        config_advice = advice.notes + advice.warnings
+        notes += advice.notes
         warnings += advice.warnings
         if stage != 3 and not source.pipeline and (target.tp or source.topology.tp) == 1:
             warnings += loader.empty_part_warning(source, target.dp)

@@ -7,7 +7,7 @@ from shardflow.formats.deepspeed.checkpoint import DeepSpeedCheckpoint
 from shardflow.formats.deepspeed.config import Config
 
 GLOBAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_SHIFT = "A job that finds its place in the data from its step count will repeat or skip samples"
+SHIFT = "A job that finds its place in the data from its step count will repeat or skip samples"
 
 
 @dataclass
@@ -38,8 +38,13 @@ def planned_batch(job: Config, ranks: int) -> int | None:
     return None if open_ended else global_batch(job, ranks)
 
 
-def advise(size: int | None, source: Config | None, old_ranks: int, ranks: int, job: Config | None) -> BatchAdvice:
-    """Say how to keep the global batch of `size` on `ranks` ranks. `job` is the resuming job's config, if given."""
+def advise(
+    size: int | None, source: Config | None, old_ranks: int, ranks: int, job: Config | None, gpus_each: int
+) -> BatchAdvice:
+    """Say how to keep the global batch of `size` on `ranks` data-parallel ranks, each of which takes `gpus_each` GPUs.
+
+    `job` is the resuming job's config, if given.
+    """
     advice = BatchAdvice()
     if size is None:
         if ranks != old_ranks:
@@ -50,11 +55,11 @@ def advise(size: int | None, source: Config | None, old_ranks: int, ranks: int, 
         return advice
     planned = planned_batch(job, ranks) if job else None
     if planned and planned != size:
-        advice.warnings.append(f"--ds-config changes the global batch from {size:,} to {planned:,}. {_SHIFT}.")
+        advice.warnings.append(f"--ds-config changes the global batch from {size:,} to {planned:,}. {SHIFT}.")
     if ranks == old_ranks:
         return advice
     if size % ranks:
-        advice.warnings.append(_cannot_keep(size, ranks))
+        advice.warnings.append(_cannot_keep(size, ranks, gpus_each))
         advice.settings = {GLOBAL: size, MICRO: None, STEPS: None}
         return advice
     old_steps = (source.count(STEPS) if source else None) or 1
@@ -77,12 +82,12 @@ def divisors(number: int, most: int) -> list[int]:
     return sorted((divisor for divisor in every if divisor <= most), reverse=True)
 
 
-def _cannot_keep(size: int, ranks: int) -> str:
+def _cannot_keep(size: int, ranks: int, gpus_each: int) -> str:
     shares = [share for share in (size // ranks, size // ranks + 1) if share]
     sizes = " and ".join(f"{share * ranks:,} ({share:,} per rank)" for share in shares)
     counts = [*divisors(size, ranks)[:1], *[count for count in divisors(size, size) if count > ranks][-1:]]
     return (
-        f"No setting keeps the global batch of {size:,} on {ranks:,} GPUs. Nearest batch sizes: {sizes}. "
-        f"Nearest GPU counts that keep it: {' and '.join(f'{count:,}' for count in counts)}. "
-        f"With another batch size the data position shifts. {_SHIFT}."
+        f"No setting keeps the global batch of {size:,} on {ranks * gpus_each:,} GPUs. Nearest batch sizes: {sizes}. "
+        f"Nearest GPU counts that keep it: {' and '.join(f'{count * gpus_each:,}' for count in counts)}. "
+        f"With another batch size the data position shifts. {SHIFT}."
     )

@@ -121,7 +121,7 @@ def _checked(starts: tuple[int, ...], pipeline: Pipeline) -> list[int]:
     return list(starts)
 
 
-def _blocks(pipeline: Pipeline) -> list[int]:
+def block_indices(pipeline: Pipeline) -> list[int]:
     """The layers with attention, or failing that those of the most frequent kind."""
     own = {index: layer for index, layer in pipeline.layers.items() if layer.prefix not in pipeline.tied}
     keys = {index: tuple(layer.contents[0]) for index, layer in own.items() if layer.contents[0]}
@@ -138,7 +138,7 @@ def _by_method(
     numels: Mapping[str, int],
     target: Target,
 ) -> list[int]:
-    blocks = _blocks(pipeline)
+    blocks = block_indices(pipeline)
     weigh = _weights(source, pipeline, method, blocks, numels)
     if pp > (pipeline.count if method else max(len(blocks), 1)):
         raise CheckpointError(

@@ -48,7 +48,7 @@ class Target:
     #: The config to store. None keeps the source's, which is then only a path.
     config: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
-    #: Those of the `notes` that only say what to put in the resuming job's config.
+    #: Those of the notes and warnings that only say what to put in the resuming job's config.
     config_advice: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -89,7 +89,8 @@ def choose_target(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> Targe
         _refuse_unknown_order(source, target)
     if (stage == 3) != (source.native.stage == 3) and not source.order_given:
         _order_muon_groups(source, target)
-    _describe(source, target, job, flat)
+    pp = options.pp or len(options.stage_starts or ()) or source.topology.pp
+    _describe(source, target, job, flat, pp * (options.tp or source.topology.tp))
     return target
 
 
@@ -158,12 +159,12 @@ def _order_muon_groups(source: DeepSpeedCheckpoint, target: Target) -> None:
         target.warnings.append(doubt)
 
 
-def _describe(source: DeepSpeedCheckpoint, target: Target, job: Config | None, flat: bool) -> None:
+def _describe(source: DeepSpeedCheckpoint, target: Target, job: Config | None, flat: bool, gpus_each: int) -> None:
     """Say what the job must be set to, and record that in the config that the result stores."""
     size = batch.recorded_batch(source)
-    advice = batch.advise(size, source.native.config, source.topology.dp, target.ranks, job)
+    advice = batch.advise(size, source.native.config, source.topology.dp, target.ranks, job, gpus_each)
     target.notes += advice.notes
-    target.config_advice += advice.notes
+    target.config_advice += advice.notes + advice.warnings
     target.warnings += advice.warnings
 
     layout: dict[str, Any] = {"stage": target.stage}
