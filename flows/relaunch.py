@@ -23,7 +23,7 @@ def relaunch(options: RelaunchOptions) -> RelaunchResult:
     prepared = choose_and_place(job, free, validated)
     partitioned = partition(prepared, validated)
     if options.dry_run:
-        return write_launch_files(prepared, preview(partitioned), partitioned.output.config_advice)
+        return write_launch_files(prepared, preview(partitioned))
     with Run(partitioned) as run:
         merge_units(run)
-        return write_launch_files(prepared, write(run), partitioned.output.config_advice)
+        return write_launch_files(prepared, write(run))

@@ -21,5 +21,5 @@ def partition(prepared: stages.Prepared, validated: Validated) -> Partitioned:
 
 
 @shardflow_task()
-def write_launch_files(prepared: stages.Prepared, reshaped: Result, config_advice: list[str]) -> RelaunchResult:
-    return stages.write_launch_files(prepared, reshaped, config_advice)
+def write_launch_files(prepared: stages.Prepared, reshaped: Result) -> RelaunchResult:
+    return stages.write_launch_files(prepared, reshaped)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from shardflow.options.arguments import Address, OptionalAddress
-from shardflow.options.checks import at_least, location, lowercase, one_of, optional, positive
+from shardflow.options.arguments import Address, OptionalAddress, Texts
+from shardflow.options.checks import at_least, location, lowercase, one_of, optional, positive, several
 from shardflow.options.common import Budgeted, OneOff, Parallel, ToDestination, Writing
 from shardflow.options.errors import refusal
 from shardflow.options.fields import declaration, group, option, options_of
@@ -16,7 +16,7 @@ _LAUNCHER = "Search only what this launcher can express: torchrun, deepspeed, sl
 
 @group
 class Searching:
-    """The traffic, and the placements to search. `placement/request.py` checks `free_devices` and `launcher`."""
+    """The traffic, and the placements to search. `placement/request.py` checks the hosts, GPUs and launcher."""
 
     ops: OptionalAddress = option(
         default=None,
@@ -38,6 +38,9 @@ class Searching:
     )
     free_devices: str | int | Sequence[int] | None = option(
         default=None, help="Use only these GPUs, on every host or by host.", metavar="0,1|a:0,1@b:2", panel=_PLACING
+    )
+    exclude_hosts: Texts = option(
+        default=(), help="Leave these hosts out. Repeatable.", check=several, metavar="gpu[03,07-09]", panel=_PLACING
     )
     launcher: str = option(default="any", help=_LAUNCHER, metavar="NAME", panel=_PLACING)
     sequence_length: int | None = option(
@@ -84,6 +87,12 @@ class RelaunchOptions(OneOff, Writing, Budgeted, ToDestination, ReadingValues, S
     cluster: Address = option(help=_CLUSTER, check=location, metavar="FILE", noun="The cluster file", names="file")
     global_batch: int | None = option(
         default=None, help="The samples in a step, in place of the number that the run had.", check=optional(positive)
+    )
+    profile: OptionalAddress = option(
+        default=None,
+        help="A report of `shardflow profile`: leave out the hosts that it blames, and use its stage split.",
+        check=optional(location),
+        metavar="REPORT",
     )
     format: str | None = option(
         default=None, help="The format to write.", check=optional(lowercase), metavar="deepspeed|universal"

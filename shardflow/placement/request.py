@@ -8,7 +8,7 @@ from shardflow.options.fields import check_option, declaration, part_of
 from shardflow.options.formats import Reading
 from shardflow.options.jobs import Source
 from shardflow.options.placement import PlaceOptions, RelaunchOptions, Searching
-from shardflow.placement.cluster.files import FreeDevices, parse_free_devices
+from shardflow.placement.cluster.files import FreeDevices, parse_excluded_hosts, parse_free_devices
 from shardflow.placement.launchers import FREEDOMS
 
 
@@ -38,6 +38,7 @@ def placing_on(cluster: str, options: PlaceOptions | RelaunchOptions) -> Placing
         Placing,
         cluster=cluster,
         free_devices=check_option("free_devices", optional(parse_free_devices), options.free_devices),
+        exclude_hosts=parse_excluded_hosts(options.exclude_hosts),
         launcher=check_option("launcher", one_of(FREEDOMS), options.launcher),
         options=options.source_options,
     )

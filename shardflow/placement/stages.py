@@ -1,9 +1,11 @@
 """The stages of a placement. Prefect's tasks wrap these functions, and `place` calls them directly."""
 
+import dataclasses
+import functools
 import json
 import logging
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from shardflow.placement.cluster import files as cluster_files
 from shardflow.placement.cluster.model import Cluster
 from shardflow.placement.request import PlaceJob, Placing
 from shardflow.placement.result import PlacedRank, PlacementResult
+from shardflow.placement.solver.ordering import in_order
 from shardflow.placement.solver.problem import Problem
 from shardflow.placement.solver.solve import Freedom, Solution, freedom_needed, solve
 from shardflow.placement.traffic import estimate
@@ -37,6 +40,8 @@ class Placed:
 
     def __init__(self, placing: Placing, cluster: Cluster, traffic: Traffic, problem: Problem, solved: Solution):
         self.cluster, self.solved = cluster, solved
+        #: The same placement before equal GPUs were put in order, which is what the first release wrote.
+        self.shuffled: Callable[[], Placed] | None = None
         self.devices = [cluster.devices[index] for index in solved.placement]
         self.assumptions = (*cluster.assumptions, *traffic.assumptions)
         self.warnings = [*cluster.warnings, *traffic.warnings]
@@ -62,6 +67,15 @@ class Placed:
         }
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         self.files[PLACEMENT_FILE] = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+    def as_begun_in(self, folder: Store) -> "Placed":
+        """This placement, or its shuffled form if the folder holds that. Such a result is still this job's."""
+        if self.shuffled and any(map(folder.stat, (PLACEMENT_FILE, *launchers.FILE_NAMES))):
+            old = self.shuffled()
+            for name, data in (old.files | launchers.as_first_released(old.files)).items():
+                if old.files[name] != self.files.get(name) and folder.read_whole(name) in (data, old.files[name]):
+                    return old
+        return self
 
     def as_result(self, folder: str = "", more: Mapping[str, bytes] | None = None) -> SmallFiles:
         """Its files, after those in `more`, as a result in `folder` of the destination."""
@@ -112,7 +126,7 @@ def _verdict(solved: Solution, launcher: str, has_traffic: bool) -> str:
 
 
 def read_cluster(placing: Placing) -> Cluster:
-    return cluster_files.read_cluster(placing.cluster, placing.free_devices, placing.options)
+    return cluster_files.read_cluster(placing.cluster, placing.free_devices, placing.options, placing.exclude_hosts)
 
 
 def given_traffic(placing: Placing) -> Traffic | None:
@@ -142,7 +156,10 @@ def find_placement(placing: Placing, cluster: Cluster, traffic: Traffic) -> Plac
     problem = Problem(traffic.sent, cluster.seconds_per_byte())
     hosts = np.array([device.host for device in cluster.devices])
     solved = solve(problem, hosts, launchers.FREEDOMS[placing.launcher], placing.seed)
-    placed = Placed(placing, cluster, traffic, problem, solved)
+    ordered = in_order(solved.placement, problem.slowness, hosts)
+    placed = Placed(placing, cluster, traffic, problem, dataclasses.replace(solved, placement=ordered))
+    if not np.array_equal(ordered, solved.placement):
+        placed.shuffled = functools.partial(Placed, placing, cluster, traffic, problem, solved)
     for warning in placed.warnings:
         logger.warning(warning)
     return placed
@@ -150,6 +167,7 @@ def find_placement(placing: Placing, cluster: Cluster, traffic: Traffic) -> Plac
 
 def write_placement(job: PlaceJob, placed: Placed) -> PlacementResult:
     store = open_store(job.destination, job.destination_options)
+    placed = placed if job.overwrite else placed.as_begun_in(store)
     status = write_small_files(store, placed.as_result(), overwrite=job.overwrite, dry_run=job.dry_run)
     return placed.result(status, store)
 

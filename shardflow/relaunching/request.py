@@ -13,6 +13,7 @@ class RelaunchJob:
     reshape: Job
     placing: Placing
     global_batch: int | None
+    profile: str | None
 
     @property
     def asked(self) -> Reshape:
@@ -22,4 +23,4 @@ class RelaunchJob:
 
 
 def relaunch_job(options: RelaunchOptions) -> RelaunchJob:
-    return RelaunchJob(job_for(options), placing_on(options.cluster, options), options.global_batch)
+    return RelaunchJob(job_for(options), placing_on(options.cluster, options), options.global_batch, options.profile)

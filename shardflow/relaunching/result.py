@@ -25,3 +25,5 @@ class RelaunchResult:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     flow_run: str | None = None
+    #: The weights, the gradients and the optimizer's state on each GPU. Activations come on top.
+    memory_bytes_per_gpu: int = 0

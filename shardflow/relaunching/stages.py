@@ -1,27 +1,26 @@
 """The stages of a relaunch. All is decided, and may be refused, before the first byte is written."""
 
 import dataclasses
-import functools
 import logging
 import uuid
 
-from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.model import Role
 from shardflow.conversion import stages
 from shardflow.errors import UsageError
 from shardflow.formats.deepspeed.config import Config
-from shardflow.formats.deepspeed.write.batch import GLOBAL, MICRO, STEPS
+from shardflow.formats.deepspeed.write.batch import GLOBAL, MICRO, SHIFT, STEPS
 from shardflow.placement import stages as placing
 from shardflow.placement.cluster.model import Cluster
 from shardflow.placement.traffic import estimate
 from shardflow.placement.traffic.estimate import Training
-from shardflow.relaunching import job_config
+from shardflow.profiling.report.files import read_report
+from shardflow.relaunching import job_config, memory
+from shardflow.relaunching.profile_advice import Advice
 from shardflow.relaunching.request import RelaunchJob
 from shardflow.relaunching.result import RelaunchResult
 from shardflow.relaunching.sizes import choose_sizes
 from shardflow.storage.base import Store
 from shardflow.storage.urls import open_store
-from shardflow.text import counted, format_size
+from shardflow.text import counted
 from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.preview import preview
 from shardflow.transfer.publishing.overlap import refuse_overlap
@@ -38,12 +37,14 @@ logger = logging.getLogger("shardflow")
 class Prepared:
     """The new job, and the files that start it. A plain class, which Prefect passes on without walking it."""
 
-    def __init__(
-        self, job: RelaunchJob, old: Training, new: Training, config: bytes, placed: placing.Placed, warnings: list[str]
-    ) -> None:
-        self.job, self.old, self.new, self.placed, self.warnings = job, old, new, placed, warnings
-        self.launch = placed.as_result(LAUNCH_FOLDER, {CONFIG_FILE: config})
+    def __init__(self, job: RelaunchJob, old: Training, new: Training, config: bytes, placed: placing.Placed) -> None:
+        self.job, self.old, self.new = job, old, new
         self.destination: Store = open_store(job.reshape.destination, job.reshape.destination_options)
+        self.placed = placed if job.reshape.overwrite else placed.as_begun_in(self.destination.child(LAUNCH_FOLDER))
+        self.launch = self.placed.as_result(LAUNCH_FOLDER, {CONFIG_FILE: config})
+        self.memory_bytes = 0
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
 
 
 def prepare(job: RelaunchJob, cluster: Cluster, validated: stages.Validated) -> Prepared:
@@ -51,8 +52,13 @@ def prepare(job: RelaunchJob, cluster: Cluster, validated: stages.Validated) -> 
     asked, old = job.asked, estimate.training_of(validated)
     config = job_config.starting_config(validated.checkpoint, old.zero_stage, asked, job.placing.options)
     batch, warnings = _global_batch(job, old, config)
+    advice = Advice.of(read_report(job.profile, job.placing.options, "--profile")[1]) if job.profile else Advice()
+    cluster = advice.healthy_part(cluster)
     traffic = placing.given_traffic(job.placing)
     sizes = choose_sizes(old, asked, batch, cluster, traffic.ranks if traffic else None)
+    if starts := advice.stage_starts(validated.checkpoint.pipeline, asked, sizes.topology.pp):
+        target = dataclasses.replace(asked, stage_starts=starts)
+        job = dataclasses.replace(job, reshape=dataclasses.replace(job.reshape, target=target))
     share = batch // sizes.topology.dp
     new = dataclasses.replace(
         old,
@@ -68,10 +74,16 @@ def prepare(job: RelaunchJob, cluster: Cluster, validated: stages.Validated) -> 
         model = estimate.model_of(validated)
         traffic = estimate.estimated_traffic(model, new, job.placing.sequence_length, job.placing.volumes)
     placed = placing.find_placement(job.placing, cluster, traffic)
-    warnings += [*sizes.warnings, *changed, *_memory_warnings(validated, new, config, placed)]
-    for warning in warnings:
+    prepared = Prepared(job, old, new, file, placed)
+    capacity = min((device.memory_gb for device in placed.devices if device.memory_gb), default=None)
+    needed = memory.memory_on_each_gpu(validated.checkpoint, new, config, new.zero_stage)
+    prepared.memory_bytes = needed.total
+    prepared.notes = [*advice.notes, memory.describe(needed, new.zero_stage, capacity)]
+    prepared.warnings = [*warnings, *advice.warnings, *sizes.warnings, *changed]
+    prepared.warnings += memory.memory_warnings(validated.checkpoint, new, config, capacity)
+    for warning in prepared.warnings:
         logger.warning(warning)
-    return Prepared(job, old, new, file, placed, warnings)
+    return prepared
 
 
 def _global_batch(job: RelaunchJob, old: Training, config: Config) -> tuple[int, list[str]]:
@@ -79,30 +91,13 @@ def _global_batch(job: RelaunchJob, old: Training, config: Config) -> tuple[int,
     batch = job.global_batch or old.global_batch or configured
     if not batch:
         raise UsageError("Neither the checkpoint nor the config records the global batch. Give --global-batch.")
+    if job.global_batch and old.global_batch not in (None, batch):
+        return batch, [f"--global-batch changes the global batch from {old.global_batch:,} to {batch:,}. {SHIFT}."]
     if job.global_batch or configured in (None, batch):
         return batch, []
     return batch, [
         f"--ds-config has {GLOBAL} {configured:,}, but the run's global batch of {batch:,} is kept. "
         "To change it, give --global-batch."
-    ]
-
-
-def _memory_warnings(validated: stages.Validated, new: Training, config: Config, placed: placing.Placed) -> list[str]:
-    """Only what no setting can avoid is counted: the weights and the optimizer's state, evenly spread."""
-    checkpoint, topology = validated.checkpoint, new.topology
-    least = min((device.memory_gb for device in placed.devices if device.memory_gb), default=None)
-    if least is None or config.get("zero_optimization", "offload_optimizer", "device") in ("cpu", "nvme"):
-        return []
-    numel = functools.partial(estimate.on_all_ranks, checkpoint)
-    weights = sum(map(numel, checkpoint.state_dict().values())) * itemsize(checkpoint.precision)
-    state = sum(numel(tensor) * itemsize(tensor.dtype) for tensor in checkpoint.with_role(Role.MASTER, Role.STATE))
-    needed = weights / (topology.dp if new.zero_stage == 3 else new.ep)
-    needed = (needed + state / (topology.dp if new.zero_stage else new.ep)) / (topology.pp * topology.tp)
-    if needed <= least * 2**30:
-        return []
-    return [
-        f"The weights and the optimizer's state alone take about {format_size(needed)} on each GPU, and one has only "
-        f"{least:g} GB. The job may need more GPUs, a higher --zero-stage or offloading."
     ]
 
 
@@ -122,7 +117,7 @@ def partition(prepared: Prepared, validated: stages.Validated) -> Partitioned:
     memory.write(CONFIG_FILE, prepared.launch.files[CONFIG_FILE])
     try:
         configured = dataclasses.replace(target, ds_config=memory.url(CONFIG_FILE))
-        partitioned = stages.partition(dataclasses.replace(job, target=configured), validated)
+        partitioned = stages.partition(dataclasses.replace(job, target=configured), validated, writes_config=True)
     finally:
         memory.delete(CONFIG_FILE)
     partitioned.job = dataclasses.replace(job, target=target)
@@ -131,7 +126,7 @@ def partition(prepared: Prepared, validated: stages.Validated) -> Partitioned:
     return partitioned
 
 
-def write_launch_files(prepared: Prepared, reshaped: Result, config_advice: list[str]) -> RelaunchResult:
+def write_launch_files(prepared: Prepared, reshaped: Result) -> RelaunchResult:
     """Unless this is a dry run, the caller still holds the run that wrote the checkpoint."""
     job, new, launch = prepared.job.reshape, prepared.new, prepared.launch
     store = prepared.destination.child(LAUNCH_FOLDER)
@@ -142,12 +137,9 @@ def write_launch_files(prepared: Prepared, reshaped: Result, config_advice: list
     placement = dataclasses.replace(prepared.placed.result(status, store), files=tuple(sorted(launch.files)))
     assert new.global_batch is not None
     micro = new.global_batch // (new.topology.dp * new.micro_steps)
-    # A reshape tells its user what to put in the config, which is done here.
-    notes = [note for note in reshaped.notes if note not in config_advice]
-    notes.insert(
-        0,
+    batch = (
         f"The config has {MICRO} {micro} and {STEPS} {new.micro_steps}. "
-        "A job that also takes these, or its parallel sizes, as arguments must be given the same.",
+        "A job that also takes these, or its parallel sizes, as arguments must be given the same."
     )
     return RelaunchResult(
         status="written" if reshaped.status == "written" else status,
@@ -162,8 +154,9 @@ def write_launch_files(prepared: Prepared, reshaped: Result, config_advice: list
         ds_config=store.url(CONFIG_FILE),
         checkpoint=reshaped,
         placement=placement,
-        notes=tuple(notes),
+        notes=(batch, *prepared.notes, *reshaped.notes),
         warnings=(*prepared.warnings, *placement.warnings, *reshaped.warnings),
+        memory_bytes_per_gpu=prepared.memory_bytes,
     )
 
 
@@ -174,7 +167,7 @@ def relaunch(job: RelaunchJob) -> RelaunchResult:
     prepared = prepare(job, cluster, validated)
     partitioned = partition(prepared, validated)
     if job.reshape.dry_run:
-        return write_launch_files(prepared, preview(partitioned), partitioned.output.config_advice)
+        return write_launch_files(prepared, preview(partitioned))
     with Run(partitioned) as run:
         stages.merge_pending(run)
-        return write_launch_files(prepared, stages.write(run), partitioned.output.config_advice)
+        return write_launch_files(prepared, stages.write(run))

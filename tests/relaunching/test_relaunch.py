@@ -183,7 +183,8 @@ def test_relaunch_has_the_flags_of_reshape_and_place():
     given = [
         set(inspect.signature(verb).parameters) for verb in (shardflow.reshape, shardflow.place, shardflow.relaunch)
     ]
-    assert (given[0] | given[1]) - given[2] == {"checkpoint", "format_settings", "model_prefix", "optimizer_prefix"}
+    for_other_formats = set(inspect.get_annotations(Reshape)) - {"format"}
+    assert (given[0] | given[1]) - given[2] == {"checkpoint", *for_other_formats}
 
 
 def test_given_traffic_decides_the_size_and_must_match_it(tmp_path):
@@ -237,7 +238,8 @@ def test_settings_that_depend_on_the_topology_follow_it():
 def test_gpus_too_small_for_the_state_are_reported(tmp_path):
     cluster = cluster_file(tmp_path, gpu_memory_gb=1e-5)
     result = shardflow.relaunch(root_of(CASE), tmp_path / "next", cluster=cluster, dry_run=True)
-    assert "about 13.8 kB on each GPU" in result.warnings[0]  # 1,978 × (4 + 12 / 4)
+    assert "about 15.8 kB on each GPU" in result.warnings[0]  # 1,978 × (4 + 4 / 4 + 12 / 4)
+    assert "--zero-stage 3 fits, with about 9.9 kB" in result.warnings[0]
     assert result.status == "planned" and not (tmp_path / "next").exists()
 
 
@@ -272,5 +274,6 @@ def test_the_flow_writes_the_same_from_bucket_to_bucket(prefect_api, s3, s3_endp
 def test_advice_that_the_new_config_already_follows_is_left_out(tmp_path):
     batch, layout = shardflow.reshape(root_of(CASE), tmp_path / "reshaped", dp=2, dry_run=True).notes[:2]
     assert batch.startswith("To keep the global batch") and "zero_optimization must have" in layout
-    (note,) = relaunch(tmp_path, gpus=2, dry_run=True).notes
+    note, memory = relaunch(tmp_path, gpus=2, dry_run=True).notes
+    assert memory.startswith("At ZeRO stage")
     assert note.startswith("The config has train_micro_batch_size_per_gpu")

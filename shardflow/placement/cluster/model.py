@@ -2,7 +2,7 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,6 +46,20 @@ class Cluster:
         kept = np.flatnonzero(free)
         devices = [self.devices[index] for index in kept]
         return dataclasses.replace(self, devices=devices, bandwidth=self.bandwidth[np.ix_(kept, kept)])
+
+    def without(self, names: Collection[str]) -> "Cluster":
+        return self.only([self.hosts[device.host].name not in names for device in self.devices]) if names else self
+
+    def host_called(self, name: str) -> str | None:
+        """The name in this cluster of a host that may be known by its address, or with or without its domain."""
+        if any(host.name == name for host in self.hosts):
+            return name
+
+        def is_same(one: str, other: str) -> bool:
+            return f"{one.lower()}.".startswith(f"{other.lower()}.") or other.lower().startswith(f"{one.lower()}.")
+
+        found = [host.name for host in self.hosts if host.address == name or is_same(host.name, name)]
+        return found[0] if len(found) == 1 else None
 
     def by_host(self, devices: Iterable[Device]) -> dict[Host, list[Device]]:
         """Hosts and devices in the order in which they come."""
