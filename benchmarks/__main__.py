@@ -10,6 +10,7 @@ from benchmarks import (
     averaging,
     dask_reshape,
     dcp_export,
+    dcp_metadata,
     differences,
     flow_overhead,
     listing,
@@ -23,6 +24,7 @@ from benchmarks import (
     scale,
     scale_out,
 )
+from benchmarks.deepseek import jobs as deepseek
 from benchmarks.rounds import Bench
 from tests.support.environment import isolate
 
@@ -32,6 +34,7 @@ _COMPUTED = quantization.quantization, merging.merging, differences.differences,
 _REMOTE = remote.bucket_export, remote.migrate, listing.listing, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _DASK = scale_out.scale_out, scale_out.unit_cost
+_FRONTIER = dcp_metadata.dcp_metadata, deepseek.deepseek_plans, deepseek.deepseek_slice
 _RELEASE = (
     regression.release_on_disk,
     regression.release_on_minio,
@@ -40,14 +43,14 @@ _RELEASE = (
 )
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (*_LOCAL, *_RANK_FILES, *_COMPUTED, *_REMOTE, *_OTHERS, *_DASK, *_RELEASE)
+    for benchmark in (*_LOCAL, *_RANK_FILES, *_COMPUTED, *_REMOTE, *_OTHERS, *_DASK, *_FRONTIER, *_RELEASE)
 }
 
 
-def meets_targets(name: str, folder: Path, rounds: int) -> bool:
+def meets_targets(name: str, folder: Path, rounds: int, fraction: float) -> bool:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         isolate(Path(scratch, "prefect-home"))
-        bench = Bench(folder, Path(scratch), rounds)
+        bench = Bench(folder, Path(scratch), rounds, fraction)
         BENCHMARKS[name](bench)
     return not bench.missed
 
@@ -57,15 +60,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="keeps the checkpoints between runs; needs 70 GB free")
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--fraction", type=float, default=1.0, help="shrinks dcp_metadata and the deepseek benchmarks")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}")
     folder = options.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     if len(options.names) == 1:
-        sys.exit(not meets_targets(options.names[0], folder, options.rounds))
+        sys.exit(not meets_targets(options.names[0], folder, options.rounds, options.fraction))
     # A process each, so that none inherits another's peak memory or environment, and one that fails stops no other.
-    alone = [sys.executable, "-m", "benchmarks", f"--rounds={options.rounds}", folder]
+    alone = [sys.executable, "-m", "benchmarks", f"--rounds={options.rounds}", f"--fraction={options.fraction}", folder]
     failed = [name for name in options.names or BENCHMARKS if subprocess.run([*alone, name]).returncode]
     if failed:
         sys.exit(f"\nThese failed or missed a target: {', '.join(failed)}")

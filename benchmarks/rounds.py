@@ -23,6 +23,8 @@ class Bench:
     folder: Path
     scratch: Path
     rounds: int
+    #: The share of its layers or experts that a simulated model has, for a quick trial.
+    fraction: float = 1.0
     missed: list[str] = field(default_factory=list)
 
     def checkpoint(self, size: str = "5.9 GB") -> Path:

@@ -15,7 +15,7 @@ from tests.support.synthetic import Model, Settings
 _RANK_FILES = 1024
 
 
-def _dry_run(title: str, verb: str, root: Path, *flags: str) -> tuple[Measurement, dict[str, Any]]:
+def dry_run(title: str, verb: str, root: Path, *flags: str) -> tuple[Measurement, dict[str, Any]]:
     used, output = measure_output(shardflow(verb, root, root.with_name("out"), *flags, "--dry-run", "--json"))
     plan = json.loads(output[output.index("{\n") :])
     reads = f"{plan['read_requests']:,} reads, {plan['read_bytes'] / plan['size']:.3f} × the output"
@@ -26,10 +26,10 @@ def _dry_run(title: str, verb: str, root: Path, *flags: str) -> tuple[Measuremen
 def scale(bench: Bench) -> None:
     print("\nDry runs for Llama 405B")
     root = save_llama_405b(bench.scratch / "1024", 1024)
-    usual, _ = _dry_run("DP 1,024 to 768", "reshape", root, "--dp", "768")
-    roomy, plan = _dry_run("DP 1,024 to 768, --memory 16GB", "reshape", root, "--dp", "768", "--memory", "16GB")
+    usual, _ = dry_run("DP 1,024 to 768", "reshape", root, "--dp", "768")
+    roomy, plan = dry_run("DP 1,024 to 768, --memory 16GB", "reshape", root, "--dp", "768", "--memory", "16GB")
     root = save_llama_405b(bench.scratch / "16384", 16_384)
-    _, export = _dry_run("export from 16,384 ranks, --memory 16GB", "export", root, "--memory", "16GB")
+    _, export = dry_run("export from 16,384 ranks, --memory 16GB", "export", root, "--memory", "16GB")
     seconds, mib = max(usual.wall_s, roomy.wall_s), max(usual.peak_mib, roomy.peak_mib)
     bench.target("a plan in under 60 s and 2 GiB", seconds < 60 and mib < 2048, f"{seconds:.0f} s, {mib:.0f} MiB")
     per_gb = plan["read_requests"] / plan["size"] * 1e9
