@@ -13,6 +13,8 @@ logger = logging.getLogger("shardflow")
 
 #: Counting more would take longer than a few seconds, so the rest is estimated.
 _MOST_PIECES = 1_000_000
+#: Once this many show that the job has more than that, they are sample enough.
+_SAMPLED_PIECES = 100_000
 _LEAST_UNITS = 4
 
 
@@ -26,7 +28,8 @@ def preview(partitioned: Partitioned) -> Result:
             logger.warning(output.warnings[-1])
     cost, room = ReadCost(plan.layout, partitioned.root), Room.of(job.memory, plan.lanes)
     for counted, unit in enumerate(spread(len(plan.units))):
-        if cost.pieces > _MOST_PIECES and counted >= _LEAST_UNITS:
+        is_huge = cost.pieces > _SAMPLED_PIECES and cost.pieces * plan.size > _MOST_PIECES * cost.output
+        if (is_huge or cost.pieces > _MOST_PIECES) and counted >= _LEAST_UNITS:
             break
         cost.add(plan.units[unit], room)
     estimated = cost.output < plan.size
