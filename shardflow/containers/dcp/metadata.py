@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from shardflow.checkpoint.model import Role
 from shardflow.checkpoint.values import SIZE, Global, Record
 from shardflow.containers.dcp.chunks import Chunk, Chunks, Range, Shape
 from shardflow.containers.dcp.columns import Columns, TensorEntry
-from shardflow.containers.pickles.pickling import pickle_value
+from shardflow.containers.pickles.pickling import Stream, pickle_value
 from shardflow.containers.pickles.unpickling import CutShort, unpickle
 from shardflow.containers.read_errors import refuse_lfs_pointer
 from shardflow.containers.stored import check_name, check_tensor
@@ -108,28 +109,29 @@ def pickle_metadata(metadata: Metadata) -> bytes:
     sizes: dict[Shape, Record] = {}
 
     def size(shape: Shape) -> Record:
-        return sizes.setdefault(shape, Record(SIZE, (shape,)))
+        return sizes.get(shape) or sizes.setdefault(shape, Record(SIZE, (shape,)))
 
     def made(name: str, state: Any) -> Record:
         return Record(Global(_MODULE, name), state=state, new=True)
 
+    def places() -> Iterator[Record]:
+        for key, item in metadata.items.items():
+            for number, (corner, _, (path, offset, length)) in enumerate(item.chunks):
+                index = {"index": number, "offset": size(corner)} if item.dtype else {"index": None}
+                yield made("MetadataIndex", {"fqn": key, **index})
+                yield Record(_STORAGE_INFO, state={"relative_path": path, "offset": offset, "length": length}, new=True)
+
     strided = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
-    entries, storage = {}, {}
+    entries = {}
     for key, item in metadata.items.items():
-        for number, (corner, _, (path, offset, length)) in enumerate(item.chunks):
-            index = {"fqn": key, "index": number, "offset": size(corner)} if item.dtype else {"fqn": key, "index": None}
-            info = {"relative_path": path, "offset": offset, "length": length}
-            storage[made("MetadataIndex", index)] = Record(_STORAGE_INFO, state=info, new=True)
         if item.dtype is None:
             entries[key] = made("BytesStorageMetadata", None)
             continue
         properties = made("TensorProperties", (Global("torch", item.dtype), strided, False, contiguous, False))
-        chunks = [
-            made("ChunkStorageMetadata", {"offsets": size(c.corner), "sizes": size(c.sizes)}) for c in item.chunks
-        ]
+        boxes = (made("ChunkStorageMetadata", {"offsets": size(c.corner), "sizes": size(c.sizes)}) for c in item.chunks)
         entries[key] = made(
-            "TensorStorageMetadata", {"properties": properties, "size": size(item.shape), "chunks": chunks}
+            "TensorStorageMetadata", {"properties": properties, "size": size(item.shape), "chunks": Stream(list, boxes)}
         )
     own: dict[str, Any] = {"format_version": _OWN_VERSION}
     for role in (Role.FROZEN, Role.BUFFER):
@@ -137,7 +139,7 @@ def pickle_metadata(metadata: Metadata) -> bytes:
     state = {
         "state_dict_metadata": entries,
         "planner_data": {key: item.path for key, item in metadata.items.items()},
-        "storage_data": storage,
+        "storage_data": Stream(dict, places()),
         "storage_meta": None,
         "version": "1.0.0",
         _OWN_ATTRIBUTE: own,

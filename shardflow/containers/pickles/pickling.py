@@ -1,13 +1,26 @@
 """Writes inert values back as the pickle that they came from."""
 
+import itertools
 import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from shardflow.checkpoint.values import Global, Record
 from shardflow.containers.pickles.unpickling import ORDERED_DICT
+
+
+@dataclass
+class Stream:
+    """A list, or a dict with its keys and values in turn, of records that are made and dropped as they are written.
+
+    Nothing else may refer to one of the records, or to its state.
+    """
+
+    kind: type[list[Any]] | type[dict[Any, Any]]
+    records: Iterable[Record]
 
 
 def pickle_value(value: Any, protocol: int, persistent_id: Callable[[Any], tuple[Any, ...]]) -> bytes:
@@ -21,8 +34,9 @@ class _Pickler:
     def __init__(self, persistent_id: Callable[[Any], tuple[Any, ...]]) -> None:
         self.output = bytearray()
         self._persistent_id = persistent_id
-        # Each entry holds its value too, so that no id is reused while the pickle is written.
-        self._memo: dict[Any, tuple[int, Any]] = {}
+        # Each entry is the opcode that fetches a value, and the value, so that no id is reused meanwhile.
+        self._memo: dict[Any, tuple[bytes, Any]] = {}
+        self._indices = itertools.count()
 
     def _remember(self, key: Any, value: Any) -> bool:
         """False if the value's own parts led back to it. That inner copy is then the one that stays."""
@@ -30,22 +44,25 @@ class _Pickler:
             self.output += pickle.POP
             self.save(value)
             return False
-        self.output += pickle.LONG_BINPUT + struct.pack("<I", len(self._memo))
-        self._memo[key] = len(self._memo), value
+        index = struct.pack("<I", next(self._indices))
+        self.output += pickle.LONG_BINPUT + index
+        self._memo[key] = pickle.LONG_BINGET + index, value
         return True
 
     def _sized(self, opcode: bytes, data: bytes) -> None:
         self.output += opcode + struct.pack("<I", len(data)) + data
 
     def save(self, value: Any) -> None:
-        if value is None or isinstance(value, int | float):
+        if value is None or isinstance(value, (int, float)):
             self._save_scalar(value)
             return
-        key = value if isinstance(value, str | Global) else id(value)
-        if key in self._memo:
-            self.output += pickle.LONG_BINGET + struct.pack("<I", self._memo[key][0])
-        elif isinstance(value, dict | list | Record):
+        key = value if isinstance(value, (str, Global)) else id(value)
+        if known := self._memo.get(key):
+            self.output += known[0]
+        elif isinstance(value, (dict, list, Record)):
             self._save_mutable(value)
+        elif isinstance(value, Stream):
+            self._save_stream(value)
         else:
             self._save_immutable(value)
             self._remember(key, value)
@@ -109,10 +126,21 @@ class _Pickler:
         if elements:
             self._save_marked(elements, pickle.APPENDS)
         if items:
-            self._save_marked((part for item in items for part in item), pickle.SETITEMS)
+            self._save_marked(itertools.chain.from_iterable(items), pickle.SETITEMS)
         if state is not None:
             self.save(state)
             self.output += pickle.BUILD
+
+    def _save_stream(self, stream: Stream) -> None:
+        self.output += pickle.EMPTY_LIST if stream.kind is list else pickle.EMPTY_DICT
+        self._remember(id(stream), stream)
+        start = len(self.output)
+        for record in stream.records:
+            self.output += pickle.MARK * (len(self.output) == start)
+            self._save_mutable(record)
+            del self._memo[id(record)], self._memo[id(record.state)]
+        if len(self.output) > start:
+            self.output += pickle.APPENDS if stream.kind is list else pickle.SETITEMS
 
     def _construct(self, record: Record) -> None:
         self.save(record.factory)
