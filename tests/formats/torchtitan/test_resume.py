@@ -77,9 +77,8 @@ def test_a_family_goes_to_the_hub_by_its_dump_and_torchtitan_starts_from_the_hub
     shardflow.reshape(hub, tmp_path / "out", format="torchtitan")
     flags = "--like", job, "--resume", tmp_path / "out", "--load", "weights", "--balance", 1e-3
     live, _ = titan.run(tmp_path / "started", *flags)
-    assert_same_bits(under("fp32", live), under("fp32", saved))
     zeros = {f"layers.{i}.moe.expert_bias_E": torch.zeros(4) for i in range(2) if has_no_bias}
-    assert_same_bits(under("buffer", live), under("buffer", saved) | zeros)
+    assert_same_bits(under("fp32", live) | under("buffer", live), under("fp32", saved) | under("buffer", saved) | zeros)
 
 
 @pytest.mark.slow
