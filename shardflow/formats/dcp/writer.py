@@ -15,6 +15,7 @@ from shardflow.containers.dcp.writer import add_data
 from shardflow.containers.stored import add_leaves
 from shardflow.errors import CheckpointError, UsageError
 from shardflow.formats.state_dict.data_loader import SKIP_LOADER, loader_ranks
+from shardflow.formats.state_dict.state import step_in
 from shardflow.formats.state_dict.training_state import settings_for_torch, step_as_tensor, step_of
 from shardflow.options.formats import Reading, Reshape
 from shardflow.text import counted, format_path, some
@@ -129,6 +130,8 @@ def _add_other_state(source: Checkpoint, leaves: Leaves, output: Output) -> list
     training, others = source.training, Leaves()
     for key, leaf in training.values.items():
         others |= _flattened(key, leaf)
+    if source.groups and training.step is not None and step_in(others) is None:  # verl has it only in its scheduler.
+        others.setdefault("step", Leaf(("step",), training.step))
     if paths := training.differing:
         output.notes.append(f"These differ by rank, and rank 0's are written: {some(map(format_path, paths))}.")
     output.notes += [f"{state} has no place in DCP, and is left out." for state in training.not_portable]

@@ -73,7 +73,7 @@ def sort_state(
     _note_other_tensors(checkpoint, prefix, (leaf for key, leaf in values.items() if key in rest))
     args = {key: leaf for key, leaf in values.items() if leaf.path[:1] == ("args",)}
     checkpoint.architecture = architecture_in(nested(args).get("args"))
-    checkpoint.training.step = _step(values)
+    checkpoint.training.step = step_in(values)
     return bool(optimizers)
 
 
@@ -104,7 +104,8 @@ def _beside_model(url: str, leaves: Leaves) -> set[str]:
     return beside | others if len(others) < len(tensors) else beside
 
 
-def _step(values: Leaves) -> int | None:
+def step_in(values: Leaves) -> int | None:
+    """Return the count of training steps, if the values have it under one of the usual keys."""
     saved = (values[key].value for key in _STEP_KEYS if key in values)
     numbers = (as_number(value.record if isinstance(value, Stored) else value) for value in saved)
     return next((number for number in numbers if type(number) is int and number >= 0), None)
