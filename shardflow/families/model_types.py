@@ -130,7 +130,13 @@ def as_held(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
         elif f"{expert[1]}.down_proj" not in targets:
             targets |= _fused(checkpoint.url, expert[1], by_part, rules)
     aliases = {rules.to_memory(unwrapped(alias)): leaves[name].part for alias, name in checkpoint.aliases.items()}
-    return renamed(checkpoint, origins(list(leaves.items()), targets), aliases)
+    result = renamed(checkpoint, origins(list(leaves.items()), targets), aliases)
+    if checkpoint.module.keys() >= state.keys() and targets.keys() == set(map(unwrapped, state)):
+        # The names are the model's own already, so their order still tells a job that loads by position.
+        entries = result.entries()
+        result.module = {name: entries[name] for name in map(unwrapped, checkpoint.entries()) if name in entries}
+        result.has_model_order, result.order_given = checkpoint.has_model_order, checkpoint.order_given
+    return result
 
 
 def _checked_rules(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Rules:
