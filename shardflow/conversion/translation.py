@@ -175,7 +175,7 @@ def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
 
 def warn_of_other_names(model: Checkpoint, config: Mapping[str, Any]) -> list[str]:
     """Return a warning if an export without --hf has other names than the same model has on the hub."""
-    if "model_type" in config and (sign := sign_in(all_names(model))):
+    if (sign := sign_in(all_names(model))) and ("model_type" in config or sign.naming == "torchtitan"):
         return [f"The tensors keep {sign.layout}, which transformers cannot load. Pass --hf auto for the hub's."]
     if "model_type" not in config or not (names := differing_names(model, config)):
         return []

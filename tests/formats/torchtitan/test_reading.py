@@ -37,7 +37,8 @@ def llama(tmp_path_factory):
 def test_an_export_under_its_own_names_has_the_live_moments(case, tmp_path):
     step = unpack(case, tmp_path / "job")
     live = recorded(case)[0]
-    shardflow.export(step, tmp_path / "own", with_optimizer=True)
+    (warning,) = shardflow.export(step, tmp_path / "own", with_optimizer=True).warnings
+    assert "--hf auto" in warning
     assert_same_bits(load_folder(tmp_path / "own"), under("fp32", live) | under("buffer", live))
     assert_same_bits(load_folder(tmp_path / "own/optimizer"), {k: t for k, t in live.items() if k.startswith(MOMENTS)})
 
