@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     averaging,
+    bucket_memory,
     dask_reshape,
     dcp_export,
     dcp_metadata,
@@ -31,7 +32,7 @@ from tests.support.environment import isolate
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
 _RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron
 _COMPUTED = quantization.quantization, merging.merging, differences.differences, averaging.averaging
-_REMOTE = remote.bucket_export, remote.migrate, listing.listing, remote.tls
+_REMOTE = remote.bucket_export, remote.migrate, listing.listing, remote.tls, bucket_memory.bucket_memory
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _DASK = scale_out.scale_out, scale_out.unit_cost
 _FRONTIER = dcp_metadata.dcp_metadata, deepseek.deepseek_plans, deepseek.deepseek_slice

@@ -12,15 +12,17 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import aiohttp
 from azure.core import MatchConditions
 from azure.core.exceptions import HttpResponseError, ResourceNotFoundError, ServiceRequestError, ServiceResponseError
+from azure.core.pipeline.transport import HttpRequest
 from azure.storage.blob import BlobBlock, BlobProperties, StandardBlobTier
 from fsspec.asyn import sync
 from zlib_ng import zlib_ng
 
 from shardflow.errors import StorageError, UsageError
 from shardflow.storage.base import Entry, FinishedPart, Listing, Pinned, StoredPart, takes_storage_class
-from shardflow.storage.cloud import Body, CloudStore, md5_of
+from shardflow.storage.cloud import Body, CloudStore, fill, md5_of
 from shardflow.storage.secrets import Secrets
 
 _COPY_POLL_S = 0.5
@@ -75,7 +77,7 @@ class AzureStore(CloudStore):
     def _may_pass(self, error: Exception) -> bool:
         if isinstance(error, HttpResponseError):
             return error.status_code in (None, *_PASSING_STATUSES) or getattr(error, "error_code", "") == "Md5Mismatch"
-        return isinstance(error, ServiceRequestError | ServiceResponseError | TimeoutError)
+        return isinstance(error, ServiceRequestError | ServiceResponseError | aiohttp.ClientError | TimeoutError)
 
     def _change(self, path: str, operation: str, *arguments: Any, **options: Any) -> Any:
         return self._retried(lambda: self._ask(path, operation, *arguments, retry_total=0, **options), changes=True)
@@ -127,14 +129,18 @@ class AzureStore(CloudStore):
         blob = self._properties(path)
         return None if blob is None or _is_folder(blob) else self._as_entry(path, blob)
 
-    def _fetch(self, file: Pinned, start: int, stop: int) -> Any:
-        try:
-            download = self._ask(file.path, "download_blob", start, stop - start, **_condition(file))
-            return sync(self._fs.loop, download.readall)
-        except HttpResponseError as error:
-            if error.status_code in (404, 412, 416):
-                raise self.changed(file) from None
-            raise
+    async def _download(self, file: Pinned, offset: int, buffer: memoryview) -> bool:
+        blob, span = self._blob(file.path), f"bytes={offset}-{offset + len(buffer) - 1}"
+        headers = {"x-ms-version": blob.api_version, "x-ms-range": span, "If-Match": f'"{file.version}"'}
+        sent = await blob._pipeline.run(HttpRequest("GET", blob.url, headers), stream=True, retry_total=0)
+        reply = sent.http_response
+        async with reply.internal_response:
+            if reply.status_code in (200, 206):
+                return await fill(buffer, reply.internal_response)
+            if reply.status_code not in (404, 412, 416):
+                await reply.load_body()
+                raise HttpResponseError(response=reply)
+        return False
 
     def _put_if(self, path: str, data: bytes, expected: Entry | None) -> bool:
         with self._explained("write", path):
@@ -159,8 +165,8 @@ class AzureStore(CloudStore):
         if not len(data):  # A block cannot be empty.
             return StoredPart(checked=True)
         block, headers = _block_id(index, zlib_ng.crc32(data)), {"Content-MD5": md5_of(data)}
-        with self._explained("write", path):
-            self._change(self._hidden(path, upload), "stage_block", block, Body(data), len(data), headers=headers)
+        with self._explained("write", path), contextlib.closing(Body(data)) as body:
+            self._change(self._hidden(path, upload), "stage_block", block, body, len(data), headers=headers)
         return StoredPart(block, checked=True)
 
     def _blocks(self, hidden: str) -> tuple[dict[str, int], dict[str, int]]:

@@ -3,6 +3,7 @@
 import copy
 import mmap
 import posixpath
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
@@ -91,6 +92,9 @@ class Store(ABC):
     An upload is `begin`, then `put_part` in any order and from any process, then `assemble` and `complete`, or else
     `abort`. Files outside STATE_FOLDER are changed only by `create`, `complete`, `replace` and `remove`, none of
     which touches a version of a file that the caller has not seen.
+
+    `read_into` and `put_part` keep no reference to the caller's buffer. It is a slice of a whole window, which even a
+    reference cycle would keep in memory until Python's next collection.
     """
 
     remote = True
@@ -277,6 +281,15 @@ class Store(ABC):
     @abstractmethod
     def abort(self, path: str) -> None:
         """Drop the open uploads to `path`, even one whose id was lost in a crash."""
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Call it before a retry. A client's error is often in a cycle with its frames, which hold their callers' buffers."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def is_inside(path: str) -> bool:

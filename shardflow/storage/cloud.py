@@ -13,8 +13,11 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
+import aiohttp
+from fsspec.asyn import sync
+
 from shardflow.errors import IncompleteCheckpointError, StorageError
-from shardflow.storage.base import Entry
+from shardflow.storage.base import Entry, Pinned, release_frames
 from shardflow.storage.generic import GenericStore
 from shardflow.storage.secrets import Secrets
 from shardflow.text import KIB
@@ -44,6 +47,21 @@ class Body:
             for start in range(0, len(buffer), _SLICE_BYTES):
                 yield bytes(buffer[start : start + _SLICE_BYTES])
 
+    def close(self) -> None:
+        """Let go of the buffers. The client's request outlives its reply in a reference cycle."""
+        self._buffers = ()
+
+
+async def fill(buffer: memoryview, reply: aiohttp.ClientResponse) -> bool:
+    """Copy a reply's body into the buffer as it arrives. False if it has another length."""
+    filled = 0
+    async for chunk in reply.content.iter_any():
+        if filled + len(chunk) > len(buffer):
+            return False
+        buffer[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    return filled == len(buffer)
+
 
 class CloudStore(GenericStore):
     """A change looks at the file before it sends its condition, because emulators may ignore conditions."""
@@ -56,6 +74,13 @@ class CloudStore(GenericStore):
     @abstractmethod
     def _may_pass(self, error: Exception) -> bool:
         """Whether another try at the same request can succeed."""
+
+    @abstractmethod
+    async def _download(self, file: Pinned, offset: int, buffer: memoryview) -> bool:
+        """One try at filling the buffer. False if this version of the file is gone, or has no such range.
+
+        The clients' own downloads are not used, because they hold two more copies of every range that is being read.
+        """
 
     @abstractmethod
     def _put_if(self, path: str, data: bytes, expected: Entry | None) -> bool:
@@ -83,7 +108,13 @@ class CloudStore(GenericStore):
             except Exception as error:
                 if not self._may_pass(error) or (wait := next(waits, None)) is None:
                     raise
+                release_frames(error)
             time.sleep(wait * random.uniform(0.75, 1.25))
+
+    def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
+        with self._explained("read", file.path), memoryview(buffer) as lent:
+            if not self._retried(lambda: sync(self._fs.loop, self._download, file, offset, lent), changes=False):
+                raise self.changed(file)
 
     def _holds(self, path: str, data: bytes) -> bool:
         """A retry meets its own first try when only the reply was lost."""

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. gcsfs reads objects and signs requests; all else goes to the JSON API directly.
+"""Google Cloud Storage. gcsfs signs requests and reads zonal buckets; all else goes to the JSON API directly.
 
 A part is an object of its own, whose token is its MD5. The service composes up to 32 objects into one and deletes
 them in the same request, so an upload consists of *pieces*: single parts, and runs of parts that were composed.
@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 
 from fsspec.asyn import sync
 from gcsfs.core import GCSFileSystem
-from gcsfs.retry import HttpError, is_retriable
+from gcsfs.retry import HttpError, is_retriable, validate_response
 
 from shardflow.errors import StorageError
 from shardflow.storage.base import Entry, FinishedPart, Listing, Pinned, StoredPart, takes_storage_class
-from shardflow.storage.cloud import Body, CloudStore, md5_of
+from shardflow.storage.cloud import Body, CloudStore, fill, md5_of
+from shardflow.storage.generic import GenericStore
 from shardflow.storage.secrets import Secrets
 from shardflow.threads import in_parallel
 
@@ -129,13 +130,34 @@ class GcsStore(CloudStore):
         files = {name: _as_entry(posixpath.join(folder, name), resource) for name, resource in objects.items()}
         return Listing(files, [name for name in folders if name], ["/" for name in folders if not name])
 
+    def _is_zonal(self) -> bool:
+        return self._layout().get("locationType") == "zone"
+
+    def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
+        with self._explained("read", file.path):
+            zonal = self._is_zonal()
+        (GenericStore if zonal else CloudStore).read_into(self, file, offset, buffer)
+
     def _fetch(self, file: Pinned, start: int, stop: int) -> Any:
+        """A zonal bucket is read over gRPC."""
         return self._fs.cat_file(self.full_path(file.path), start, stop, generation=_generation(file))
+
+    async def _download(self, file: Pinned, offset: int, buffer: memoryview) -> bool:
+        fs, path = self._fs, self.full_path(file.path)
+        session, url = await fs._set_session(), fs.url(path, generation=_generation(file))
+        headers = fs._get_headers({"Range": f"bytes={offset}-{offset + len(buffer) - 1}"})
+        async with session.get(url, params=fs._get_params({}), headers=headers, timeout=fs.requests_timeout) as reply:
+            if reply.status in (200, 206):
+                return await fill(buffer, reply)
+            if reply.status not in (404, 416):
+                validate_response(reply.status, await reply.read(), path)
+                raise HttpError({"code": reply.status, "message": reply.reason})
+        return False
 
     def _insert(self, path: str, data: bytes | memoryview, properties: Resource, **conditions: str) -> Resource:
         """The service compares the data with the property `md5Hash` before it stores anything."""
         bucket, key = self._locate(path)
-        if self._layout().get("locationType") == "zone":
+        if self._is_zonal():
             raise StorageError(
                 f"gs://{bucket} is a zonal bucket, which cannot join uploaded parts, so shardflow cannot write to it.\n"
                 "Choose a destination in a regional or multi-regional bucket."
@@ -147,7 +169,8 @@ class GcsStore(CloudStore):
         headers = {"Content-Type": f'multipart/related; boundary="{boundary}"', "Content-Length": str(body.size)}
         route = f"{self._fs.base.removesuffix('storage/v1/')}upload/storage/v1/b/{{}}/o"
         query = {"uploadType": "multipart", "kmsKeyName": self._kms_key, **conditions}
-        return self._ask("POST", route, bucket, headers=headers, data=body, **query)
+        with contextlib.closing(body):
+            return self._ask("POST", route, bucket, headers=headers, data=body, **query)
 
     def _put_if(self, path: str, data: bytes, expected: Entry | None) -> bool:
         with self._explained("write", path), contextlib.suppress(FileExistsError):

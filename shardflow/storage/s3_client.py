@@ -16,6 +16,7 @@ import urllib3.exceptions
 from fsspec.asyn import sync
 
 from shardflow.errors import StorageError
+from shardflow.storage.base import release_frames
 from shardflow.storage.s3_wire import Wire, signed
 from shardflow.storage.secrets import HIDDEN, Secrets
 from shardflow.storage.throttle import Throttle
@@ -209,6 +210,7 @@ class S3Client:
             try:
                 result = request()
             except botocore.exceptions.ClientError as error:
+                release_frames(error)
                 self._answered, tries, status = True, _TRIES, _status(error)
                 code, said = (error.response.get("Error", {}).get(key) or "" for key in ("Code", "Message"))
                 reason = self._hide(f"the store answered {code} ({said.rstrip('.')})")
@@ -225,6 +227,7 @@ class S3Client:
                     remedy = _REMEDIES.get(code, _CHECK_KEYS if status in (401, 403) else "")
                     final = Refused(f"{failed}: {reason}. {remedy}".strip(), status, code)
             except _BROKEN_CONNECTION as error:
+                release_frames(error)
                 reason = self._hide(str(error)).partition("\n")[0].rstrip(".:") or type(error).__name__
             except botocore.exceptions.NoCredentialsError:
                 final = StorageError(f"{failed}: no credentials were found. {_CHECK_KEYS}")

@@ -93,7 +93,10 @@ class Wire:
         if body is not None:
             request.body = body
             request.headers.pop("Expect", None)  # Waiting for leave to send costs a round trip.
-        reply = self._session.send(request)
+        try:
+            reply = self._session.send(request)
+        finally:
+            request.body = None  # The request is in a reference cycle, and would keep the caller's buffer alive.
         if reply.status_code >= 300:
             answer = {"status_code": reply.status_code, "headers": reply.headers, "body": reply.content}
             parsed = botocore.parsers.create_parser("rest-xml").parse(answer, None)

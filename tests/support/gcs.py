@@ -37,7 +37,7 @@ def now():
 
 
 class Bucket:
-    """`fault` sees each request, and may answer as for `tests.support.proxy`: a refusal, "flip" or "lose"."""
+    """`fault` sees each request, and may answer as for `tests.support.proxy`: a refusal, "flip", "cut" or "lose"."""
 
     def __init__(self):
         self.data, self.resources, self.folders, self.log = {}, {}, set(), []
@@ -178,13 +178,13 @@ def gcs_bucket():
                     )
             except Refusal as refusal:
                 status, reply = refusal.args[0], {"error": dict(zip(("code", "message"), refusal.args, strict=True))}
-            self.close_connection = spoil == "lose"
+            self.close_connection = spoil in ("cut", "lose")
             if spoil != "lose":
                 content = json.dumps(reply).encode() if isinstance(reply, dict) else reply or b""
                 self.send_response_only(status)
                 self.send_header("Content-Length", str(len(content)))
                 self.end_headers()
-                self.wfile.write(content)
+                self.wfile.write(content[: len(content) // 2] if spoil == "cut" else content)
 
         do_GET = do_POST = do_DELETE = serve
 
