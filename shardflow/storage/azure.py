@@ -50,6 +50,7 @@ def _is_folder(blob: Any) -> bool:
 
 
 class AzureStore(CloudStore):
+    service = "azure"
     max_parts = 50_000
 
     def __init__(self, url: str, root: str, filesystem: Any, secrets: Secrets, storing: Mapping[str, Any]) -> None:

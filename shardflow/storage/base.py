@@ -3,7 +3,7 @@
 import copy
 import mmap
 import posixpath
-import traceback
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
@@ -17,6 +17,11 @@ from shardflow.text import KIB, MIB
 STATE_FOLDER = ".shardflow"
 #: Where sweeps record the checkpoints that failed, at the top of their destination.
 FAILURES_FOLDER = ".shardflow-failures"
+#: The folders that a file system, a file server or a desktop keeps for itself at the top of a volume.
+SYSTEM_FOLDER = re.compile(
+    r"lost\+found|\.Trash(-\d+|es)?|\.snapshots?|\.zfs|\.Spotlight-V100|\.fseventsd|\.TemporaryItems"
+    r"|\.DocumentRevisions-V100|System Volume Information|\$RECYCLE\.BIN|@eaDir|#recycle|#snapshot"
+)
 #: A disk takes a part of this size or more fastest if it begins on a page, in memory and in its file.
 PAGED_PART_BYTES = MIB
 PAGE_BYTES = max(mmap.PAGESIZE, 4 * KIB)
@@ -283,12 +288,15 @@ class Store(ABC):
         """Drop the open uploads to `path`, even one whose id was lost in a crash."""
 
 
-def release_frames(error: BaseException | None) -> None:
-    """Call it before a retry. A client's error is often in a cycle with its frames, which hold their callers' buffers."""
-    seen = set()
+def release_frames(error: BaseException | None, outer: BaseException | None) -> None:
+    """Drop the tracebacks of a failed try, which are often in a reference cycle and would keep the caller's buffer.
+
+    `outer` is the error that was already being handled when the request began. It keeps its traceback.
+    """
+    seen = {id(outer)}
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
         error = error.__cause__ or error.__context__
 
 

@@ -8,6 +8,7 @@ import base64
 import contextlib
 import hashlib
 import random
+import sys
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,6 +19,7 @@ from fsspec.asyn import sync
 
 from shardflow.errors import IncompleteCheckpointError, StorageError
 from shardflow.storage.base import Entry, Pinned, release_frames
+from shardflow.storage.bucket_names import Service, naming_advice
 from shardflow.storage.generic import GenericStore
 from shardflow.storage.secrets import Secrets
 from shardflow.text import KIB
@@ -66,6 +68,8 @@ async def fill(buffer: memoryview, reply: aiohttp.ClientResponse) -> bool:
 class CloudStore(GenericStore):
     """A change looks at the file before it sends its condition, because emulators may ignore conditions."""
 
+    service: Service
+
     def __init__(self, scheme: str, root: str, filesystem: Any, secrets: Secrets) -> None:
         super().__init__(scheme, root, filesystem, secrets)
         #: By upload, so that `complete` publishes the very version that `assemble` returned.
@@ -98,8 +102,11 @@ class CloudStore(GenericStore):
     def _publish(self, path: str, upload: str, whole: Entry) -> None:
         """Make the hidden file appear at `path`, unless this upload has done so before."""
 
+    def _advice(self) -> str:
+        return naming_advice(self.service, self.root.partition("/")[0])
+
     def _retried(self, send: Callable[[], Reply], *, changes: bool) -> Reply:
-        waits = iter(RETRY_WAITS_S)
+        waits, outer = iter(RETRY_WAITS_S), sys.exception()
         while True:
             if changes:
                 self._guard()
@@ -108,7 +115,7 @@ class CloudStore(GenericStore):
             except Exception as error:
                 if not self._may_pass(error) or (wait := next(waits, None)) is None:
                     raise
-                release_frames(error)
+                release_frames(error, outer)
             time.sleep(wait * random.uniform(0.75, 1.25))
 
     def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:

@@ -63,6 +63,8 @@ def _as_entry(path: str, resource: Resource) -> Entry:
 
 
 class GcsStore(CloudStore):
+    service = "gcs"
+
     def __init__(self, scheme: str, root: str, filesystem: Any, secrets: Secrets, storing: Mapping[str, Any]) -> None:
         super().__init__(scheme, root, filesystem, secrets)
         self._kms_key, self._storage_class = storing.get("kms_key"), str(storing.get("storage_class") or "").upper()
@@ -118,6 +120,8 @@ class GcsStore(CloudStore):
             try:
                 pages.append(self._ask("GET", "b/{}/o", bucket, **query))
             except FileNotFoundError:
+                if self._advice():
+                    raise
                 return {}, []
             while token := pages[-1].get("nextPageToken"):
                 pages.append(self._ask("GET", "b/{}/o", bucket, pageToken=token, **query))

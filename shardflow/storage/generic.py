@@ -21,6 +21,9 @@ _VERSION_FIELDS = ("generation", "etag", "ETag", "mtime", "last_modified", "Last
 
 
 class GenericStore(Store):
+    #: Whether threads must take turns to read from a blocking file system.
+    reads_in_turn = True
+
     def __init__(self, scheme: str, root: str, filesystem: Any, secrets: Secrets) -> None:
         super().__init__(scheme, root)
         self._fs, self._secrets = filesystem, secrets
@@ -28,15 +31,19 @@ class GenericStore(Store):
         self._turn = contextlib.nullcontext() if filesystem.async_impl else Lock()
 
     @contextlib.contextmanager
-    def _explained(self, action: str, path: str) -> Iterator[None]:
+    def _explained(self, action: str, path: str, in_turn: bool = True) -> Iterator[None]:
         try:
-            with self._turn:
+            with self._turn if in_turn else contextlib.nullcontext():
                 yield
         except ShardflowError:
             raise
         except Exception as error:  # Each file system has errors of its own.
-            reason = self._secrets.hide(f"{type(error).__name__}: {' '.join(str(error).split())}")
-            raise StorageError(f"Cannot {action} {self.url(path)}: {reason[:_LONGEST_REASON]}") from None
+            reason = self._secrets.hide(f"{type(error).__name__}: {' '.join(str(error).split())}")[:_LONGEST_REASON]
+            raise StorageError(f"Cannot {action} {self.url(path)}: {reason}\n{self._advice()}".rstrip()) from None
+
+    def _advice(self) -> str:
+        """What is wrong with the address itself, to follow the reason for a failure."""
+        return ""
 
     @staticmethod
     def _entry(path: str, details: Mapping[str, Any]) -> Entry:
@@ -77,7 +84,7 @@ class GenericStore(Store):
 
     def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:
         data = b""
-        with self._explained("read", file.path), contextlib.suppress(FileNotFoundError):
+        with self._explained("read", file.path, self.reads_in_turn), contextlib.suppress(FileNotFoundError):
             data = self._fetch(file, offset, offset + len(buffer))
         if len(data) != len(buffer):
             raise self.changed(file)

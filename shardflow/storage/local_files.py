@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from shardflow.errors import DestinationError, StorageError
 from shardflow.storage.addresses import absolute_path
-from shardflow.storage.base import STATE_FOLDER, Entry, Listing, Pinned, Store, is_within
+from shardflow.storage.base import STATE_FOLDER, SYSTEM_FOLDER, Entry, Listing, Pinned, Store, is_within
 from shardflow.storage.fence import DRAFT_SUFFIX, Fence
 from shardflow.storage.mounts import mount_of, read_mounts
 from shardflow.storage.renames import link_new, link_or_rename, unlink
@@ -151,7 +151,9 @@ class LocalFiles(Store):
             for name in os.listdir(self.full_path(folder)):
                 path = os.path.join(folder, name)
                 if os.path.isdir(self.full_path(path)):
-                    listing.folders.append(name)
+                    # Only root may open lost+found and its like, and that must not stop a walk of the volume.
+                    if not SYSTEM_FOLDER.fullmatch(name) or os.access(self.full_path(path), os.R_OK | os.X_OK):
+                        listing.folders.append(name)
                 elif file := self.stat(path):
                     listing.files[name] = file
                 elif os.path.lexists(self.full_path(path)):

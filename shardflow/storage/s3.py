@@ -12,6 +12,7 @@ import botocore.exceptions
 
 from shardflow.errors import CheckpointError, StorageError
 from shardflow.storage.base import Entry, FinishedPart, Listing, Pinned, Store, StoredPart, takes_storage_class
+from shardflow.storage.bucket_names import naming_advice
 from shardflow.storage.s3_checksums import SENDS, Checksums, Reply, arrives_damaged, multipart_etag, part_agrees
 from shardflow.storage.s3_client import Refused, S3Client
 from shardflow.storage.s3_conditions import Condition, Unmet
@@ -30,6 +31,7 @@ _AWS_ENDPOINT = re.compile(r"\.amazonaws\.com(\.cn)?(:\d+)?/?$")
 class _Learned:
     """What this process has found out about one bucket."""
 
+    takes_name: bool = False
     checksums: dict[str, Checksums] = field(default_factory=dict)
     lacking_conditions: set[str] = field(default_factory=set)
     removed_keys: set[str] = field(default_factory=set)
@@ -87,7 +89,7 @@ class S3Store(Store):
         return self._client.call(operation, self._bucket, **fields)
 
     def _retried(self, action: str, path: str, request: Callable[[], Value]) -> Value:
-        return self._client.retried(f"Cannot {action} {self.url(path)}", request)
+        return self._client.retried(f"Cannot {action} {self.url(path)}", self._bucket, request)
 
     def _call(self, action: str, path: str, operation: str, **fields: Any) -> Any:
         return self._retried(action, path, lambda: self._send(operation, Key=self._key(path), **fields))
@@ -145,8 +147,19 @@ class S3Store(Store):
             return bool(reply.get("ArchiveStatus"))
         return 'ongoing-request="false"' not in reply.get("Restore", "")
 
+    def _refuse_invalid_name(self, path: str) -> None:
+        """A refused HEAD has no body, so a bad name would look like expired credentials. A listing says why."""
+        if not self._learned.takes_name and naming_advice("s3", self._bucket):
+            try:
+                self._retried("read", path, lambda: self._send("list_objects_v2", Prefix=self._key(path), MaxKeys=1))
+            except Refused as refusal:
+                if refusal.code in ("InvalidBucketName", "NoSuchBucket"):
+                    raise
+        self._learned.takes_name = True
+
     def stat(self, path: str) -> Entry | None:
         if self._key(path):
+            self._refuse_invalid_name(path)
             with _unless_absent():
                 reply = self._call("read", path, "head_object")
                 return self._entry(path, reply["ContentLength"], reply)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from fsspec.asyn import sync
 
 from shardflow.errors import StorageError
 from shardflow.storage.base import release_frames
+from shardflow.storage.bucket_names import naming_advice
 from shardflow.storage.s3_wire import Wire, signed
 from shardflow.storage.secrets import HIDDEN, Secrets
 from shardflow.storage.throttle import Throttle
@@ -52,6 +54,7 @@ _CHECK_KEYS = (
 _CHECK_NETWORK = "Check the endpoint (AWS_ENDPOINT_URL) and the network, then run the same command again."
 _CHECK_REGION = "Give the bucket's region, in AWS_DEFAULT_REGION or as the option region_name."
 _REMEDIES = {
+    "InvalidBucketName": "Check the bucket's name, which is the first part of the URL.",
     "NoSuchBucket": "Check the bucket's name and the endpoint (AWS_ENDPOINT_URL). No bucket is ever created.",
     "NoSuchUpload": "The store dropped an unfinished upload. Run the same command again to redo it.",
     "InvalidObjectState": "The object is archived. Restore it first.",
@@ -140,7 +143,7 @@ class S3Client:
     def settings(self, bucket: str) -> Settings:
         if bucket not in self._settings:
             connect = functools.partial(self._connect, bucket)
-            self._settings[bucket] = self.retried(f"Cannot reach {bucket}", connect, sends=False)
+            self._settings[bucket] = self.retried(f"Cannot reach {bucket}", bucket, connect, sends=False)
         return self._settings[bucket]
 
     async def _send(self, session: _Session, operation: str, bucket: str, fields: Mapping[str, Any]) -> Any:
@@ -196,12 +199,12 @@ class S3Client:
             if self._session is stale:
                 self._session = _Session(self._options)
 
-    def retried(self, failed: str, request: Callable[[], Value], sends: bool = True) -> Value:
+    def retried(self, failed: str, bucket: str, request: Callable[[], Value], sends: bool = True) -> Value:
         """`failed` begins the message of an error.
 
         Errors are raised outside the handlers, so that none is chained to a library's, which holds the signed request.
         """
-        attempt, given_up = 0, self._given_up
+        attempt, given_up, outer = 0, self._given_up, sys.exception()
         while True:
             attempt += 1
             session, sent = self._session, self._throttle.wait_for_turn()
@@ -210,7 +213,7 @@ class S3Client:
             try:
                 result = request()
             except botocore.exceptions.ClientError as error:
-                release_frames(error)
+                release_frames(error, outer)
                 self._answered, tries, status = True, _TRIES, _status(error)
                 code, said = (error.response.get("Error", {}).get(key) or "" for key in ("Code", "Message"))
                 reason = self._hide(f"the store answered {code} ({said.rstrip('.')})")
@@ -225,15 +228,18 @@ class S3Client:
                     tries, remedy = _TRIES_MISDIRECTED, _CHECK_REGION
                 elif (status < 500 or status in (501, 507)) and code not in _TRANSIENT:
                     remedy = _REMEDIES.get(code, _CHECK_KEYS if status in (401, 403) else "")
+                    if code in ("InvalidBucketName", "NoSuchBucket"):
+                        remedy = naming_advice("s3", bucket) or remedy
                     final = Refused(f"{failed}: {reason}. {remedy}".strip(), status, code)
             except _BROKEN_CONNECTION as error:
-                release_frames(error)
+                release_frames(error, outer)
                 reason = self._hide(str(error)).partition("\n")[0].rstrip(".:") or type(error).__name__
             except botocore.exceptions.NoCredentialsError:
                 final = StorageError(f"{failed}: no credentials were found. {_CHECK_KEYS}")
             except (botocore.exceptions.BotoCoreError, TypeError, ValueError, RuntimeError) as error:
                 first_line = " ".join(self._hide(str(error)).split()).partition(": Bucket name must")[0]
-                final = StorageError(f"{failed}: {first_line}. Check the URL and its options.")
+                advice = naming_advice("s3", bucket) if "Invalid bucket name" in first_line else ""
+                final = StorageError(f"{failed}: {first_line}. {advice or 'Check the URL and its options.'}")
             else:
                 self._answered = self._answered or sends
                 self._given_up = self._given_up and not sends

@@ -27,6 +27,8 @@ def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     resolved = {key: _resolve(key, value) for key, value in (options or {}).items()}
+    if scheme in ("s3", "s3a", *_SERVICES) and not rest.strip("/"):
+        raise StorageError(f"{url} names no bucket. Write it as {scheme}://bucket/folder.")
     if scheme in ("s3", "s3a"):
         store = _open_s3(url, rest.strip("/"), resolved)
     else:
@@ -70,8 +72,6 @@ def _from_environment(key: str, value: Any) -> Any:
 def _open_s3(url: str, root: str, options: dict[str, Any]) -> Store:
     from shardflow.storage.s3 import S3Store  # s3fs takes over half a second to import.
 
-    if not root:
-        raise StorageError(f"{url} names no bucket. Write it as s3://bucket/folder.")
     for holder in (options, options.get("client_kwargs")):
         refuse_credentials(str(holder.get("endpoint_url", "")) if isinstance(holder, dict) else "")
     client = {key: options.pop(key) for key in _S3_CLIENT_OPTIONS if key in options}
@@ -87,6 +87,7 @@ def _open_generic(url: str, scheme: str, options: dict[str, Any]) -> Store:
     import fsspec
 
     from shardflow.storage.generic import GenericStore
+    from shardflow.storage.huggingface import HuggingFaceStore
 
     secrets, service = Secrets(options), _SERVICES.get(scheme)
     storing: dict[str, Any] = {key: options.pop(key) for key in ("kms_key", "storage_class") if key in options}
@@ -112,4 +113,5 @@ def _open_generic(url: str, scheme: str, options: dict[str, Any]) -> Store:
         return GcsStore("gs://", root, filesystem, secrets, storing)
     # What fsspec took off the front (the scheme, and a host if there is one) goes back on in messages.
     front = url.rstrip("/").removesuffix(root)
-    return GenericStore(front if front != url.rstrip("/") else f"{scheme}://", root, filesystem, secrets)
+    kind = HuggingFaceStore if scheme == "hf" else GenericStore
+    return kind(front if front != url.rstrip("/") else f"{scheme}://", root, filesystem, secrets)

@@ -1,5 +1,6 @@
 """A bucket's client neither copies the caller's buffer nor keeps it, so that a job stays within `--memory`."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from shardflow import CheckpointError, StorageError
+from shardflow.storage.base import release_frames
 from shardflow.storage.urls import open_store
 from tests.storage.test_fsspec_stores import azurite, container  # noqa: F401
 from tests.support.gcs import gcs_bucket
@@ -92,6 +94,7 @@ def test_a_range_is_read_without_a_copy_of_it(place):
     open_store(place.url, place.options).write("file", DATA * 24)
     code = f"""
 import tracemalloc
+from shardflow.storage.base import release_frames
 from shardflow.storage.urls import open_store
 store = open_store({place.url!r}, {place.options!r})
 file = store.stat("file")
@@ -102,3 +105,20 @@ store.read_into(file, 0, buffer)
 print(tracemalloc.get_traced_memory()[1])
 """
     assert int(subprocess.check_output([sys.executable, "-c", code])) < len(DATA) * 6
+
+
+def test_a_retry_ends_no_other_request_that_met_the_same_error():
+    """aiohttp raises one failed look-up of a host in every request that waits for it."""
+    error = OSError("no such host")
+
+    async def other_request():
+        try:
+            raise error
+        except OSError:
+            await asyncio.sleep(0)
+        return "went on"
+
+    (waiting := other_request()).send(None)
+    release_frames(error, None)
+    with pytest.raises(StopIteration, match="went on"):
+        waiting.send(None)

@@ -7,6 +7,7 @@ import fsspec
 import pytest
 
 import shardflow
+from tests.storage.test_bucket_names import assert_advised
 from tests.support import released, servers
 from tests.support.buckets import upload
 from tests.support.cases import DATA, files_in, root_of
@@ -108,3 +109,8 @@ def test_the_source_is_no_destination_under_another_scheme(cloud):
     for verb in (shardflow.reshape, shardflow.migrate):
         with pytest.raises(shardflow.DestinationError, match="overlaps the source"):
             verb(source, same, overwrite=True, **options)
+
+
+def test_a_name_that_is_not_valid_gets_the_services_rule(service):
+    scheme, options = service
+    assert_advised(f"{scheme}://My_Runs/llama", options, "'My_Runs' is not a valid (bucket|container) name")

@@ -10,13 +10,15 @@ import msgspec
 from shardflow.checkpoint.file_names import FileRoles
 from shardflow.checkpoint.model import SourceFile
 from shardflow.errors import DestinationError
-from shardflow.storage.base import Entry, Store
+from shardflow.storage.base import SYSTEM_FOLDER, Entry, Store
 from shardflow.text import natural_key, some
 from shardflow.threads import in_parallel
 from shardflow.transfer.publishing.manifest import Manifest, ManifestFile, manifest_path
 from shardflow.transfer.reading.digests import file_crcs, read_spans, whole
 
-_NOT_CONTENT = re.compile(r"\.shardflow(-failures)?|\.DS_Store|\.(git)?keep|lost\+found|Thumbs\.db|desktop\.ini")
+_NOT_CONTENT = re.compile(
+    rf"\.shardflow(-failures)?|\.DS_Store|\.(git)?keep|Thumbs\.db|desktop\.ini|{SYSTEM_FOLDER.pattern}"
+)
 
 
 class Limits(NamedTuple):
