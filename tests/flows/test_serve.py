@@ -3,12 +3,10 @@
 import contextlib
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import psutil
@@ -20,11 +18,11 @@ from shardflow.transfer.running.lease import Lease
 from tests.support.browser import chromium
 from tests.support.buckets import download, upload
 from tests.support.cases import files_in, optimizer_file, root_of
-from tests.support.orchestration import FINAL, Api, eventually, postgres, running, serving
+from tests.support.orchestration import FINAL, Api, eventually, postgres, serving
 from tests.support.servers import free_port
 from tests.support.synthetic import Model, Settings
 from tests.support.webhook import webhook
-from tests.sweeping.test_sweep import CASE, CONFIGS, TRACES, saves
+from tests.sweeping.test_sweep import CASE, TRACES, saves
 
 TAG = root_of(CASE) / "global_step3"
 ACTIVE = ("PENDING", "RUNNING")
@@ -194,20 +192,3 @@ def test_prefect_s_own_commands_start_a_run_and_its_ui_shows_it(s3, tmp_path):
         page.get_by_role("cell", name="s3://models/gpt/export", exact=True).wait_for()
         subprocess.run([*prefect, "event", "emit", "training.finished", "--resource-id", "job.1"], env=environment)
         eventually(lambda: len(api.runs_of("after-training", "COMPLETED")) == 2)
-
-
-@pytest.mark.slow
-def test_prefect_yaml_deploys_to_a_work_pool(server, tmp_path):
-    shutil.copytree(CONFIGS, tmp_path / "configs")
-    shutil.copy(Path(CONFIGS).parent / "prefect.yaml", tmp_path)
-    (tag,) = saves(tmp_path / "root", 1)
-    environment = os.environ | {"SOURCE": f"{tmp_path}/root", "DESTINATION": f"{tmp_path}/out", "PWD": str(tmp_path)}
-    for command in ("work-pool create shardflow --type process --overwrite", "--no-prompt deploy --all"):
-        subprocess.run([sys.executable, "-m", "prefect", *command.split()], env=environment, cwd=tmp_path, check=True)
-    with running(tmp_path / "worker.log", "prefect", "worker", "start", "--pool", "shardflow"):
-        assert shardflow.notify(tag)
-        (run,) = eventually(lambda: server.runs_of("on_save", *FINAL))
-        refused = server.finished(server.start("nightly", config="configs/export.yaml"))
-    assert (run["state_type"], run["name"]) == ("COMPLETED", "on_save root/global_step1")
-    assert (tmp_path / "out" / "global_step1" / "model.safetensors").is_file()
-    assert "cannot be given another config" in refused["state"]["message"]

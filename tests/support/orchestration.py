@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.paths import ROOT
 from tests.support.servers import free_port
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
@@ -142,14 +143,15 @@ def dask_cluster(folder, workers, threads=1):
 
 @contextlib.contextmanager
 def postgres():
-    """Yields a new database's URL. PostgreSQL refuses to run as root, so root runs it as its own user."""
-    folders = [os.environ["PATH"], *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))]
+    """Yields a new database's URL. PostgreSQL refuses to run as root, so root runs it as `nobody`."""
+    debians = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    folders = map(str, [ROOT / ".tools" / "postgres" / "bin", os.environ["PATH"], *debians])
     if not (initdb := shutil.which("initdb", path=os.pathsep.join(folders))):
-        pytest.skip("Install PostgreSQL's server.")
-    user, port = {"user": "postgres"} if os.geteuid() == 0 else {}, free_port()
+        pytest.skip("Install PostgreSQL's server, as `make postgres` does.")
+    user, port = {"user": "nobody"} if os.geteuid() == 0 else {}, free_port()
     with tempfile.TemporaryDirectory(prefix="shardflow-postgres-") as data:
         if user:
-            shutil.chown(data, "postgres")
+            shutil.chown(data, "nobody")
 
         def call(program, *arguments):
             command = [Path(initdb).with_name(program), "-D", data, *arguments]

@@ -114,7 +114,8 @@ def gcs_emulator(folder):
 
 
 @contextlib.contextmanager
-def prefect_server(folder):
+def prefect_server(folder, database=None):
+    """`database` is a connection URL. The default is SQLite in `folder`."""
     port = free_port()
     api = f"http://127.0.0.1:{port}/api"
     command = [
@@ -129,7 +130,7 @@ def prefect_server(folder):
         str(port),
         "--no-ui",
     ]
-    with _serving(
-        command, f"{api}/health", folder / "prefect.log", {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api}
-    ):
+    env = {"PREFECT_HOME": str(folder), "PREFECT_API_URL": api}
+    env |= {"PREFECT_API_DATABASE_CONNECTION_URL": database} if database else {}
+    with _serving(command, f"{api}/health", folder / "prefect.log", env):
         yield api
