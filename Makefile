@@ -5,18 +5,20 @@ FUZZ_ROUNDS ?= 3000
 FUZZ_SEED ?= 1
 SOAK_SAVES ?= 6
 LOWEST_DIR ?= .tools/lowest
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 PLANTED_DIR ?= .tools/planted
 PLANTED_SEED ?= 1
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+CPU_TORCH := $(INSTALL) --no-deps $(shell grep ^torch== constraints.txt)+cpu
 # pip would compile on one core. Some packages hold files for other Pythons, so errors are expected.
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib shardflow flows tasks >/dev/null 2>&1 || true
 # DeepSpeed looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-slow test-soak test-planted test-install test-lowest fuzz lint bench bench-profile bench-place s3-server rclone azurite clean
+.PHONY: demo setup test test-slow test-soak test-planted test-work-pool test-install test-lowest fuzz lint bench bench-profile bench-place s3-server rclone postgres azurite clean
 
 demo: .venv/.package
 	$(BIN)/shardflow demo shardflow-demo
@@ -27,7 +29,7 @@ test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Every real checkpoint resumed in DeepSpeed at six sizes and stages, and files over 4 GiB. It needs a C++ compiler.
-test-slow: setup .tools/paddle/.installed
+test-slow: setup postgres .tools/paddle/.installed
 	$(BIN)/python -m pytest -m slow
 
 # `serve` over three trainers that save and prune, killed and restarted twice. It takes a few minutes.
@@ -37,6 +39,10 @@ test-soak: s3-server
 # Records runs with a planted cause and twenty healthy ones, and judges `profile` on them. Recordings are kept and reused.
 test-planted: .venv/.dev
 	$(BIN)/python -m tests.planted_causes "$(PLANTED_DIR)" --seed $(PLANTED_SEED)
+
+# prefect.yaml on a real work pool: a process worker, a Prefect server on PostgreSQL, and MinIO.
+test-work-pool: s3-server postgres
+	$(BIN)/python -m pytest -m slow tests/flows/test_work_pool.py
 
 test-install: .venv/.package
 	bash tests/install.sh
@@ -64,11 +70,17 @@ bench-profile: .venv/.package .tools/hta/.installed
 bench-place: .venv/.package
 	$(BIN)/python -m benchmarks.placement
 
+# On Linux, PyPI's torch brings CUDA. So the CPU build is sought first: on pip's own indexes, and then on PyTorch's.
 .venv/.package: pyproject.toml setup.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Run make with PYTHON set to Python 3.11 or newer.")'
+	@echo "Installing shardflow and its dependencies into .venv. This happens once, and takes a minute or two."
 	$(PYTHON) -m venv .venv
+	@if [ "$$(uname)" = Linux ] && ! $(BIN)/python -m pip show --quiet torch 2>/dev/null; then \
+	  echo "Installing torch without CUDA, which shardflow does not use."; \
+	  $(CPU_TORCH) 2>/dev/null || $(CPU_TORCH) --index-url $(TORCH_INDEX) --retries 1 --timeout 15 2>/dev/null || \
+	  echo "That build could not be fetched from $(TORCH_INDEX), so the usual one is installed, with about 3 GB of CUDA."; \
+	fi
 	$(INSTALL) --editable .
-	@$(COMPILE)
 	@touch $@
 
 .venv/.dev: .venv/.package
@@ -110,6 +122,12 @@ endef
 
 rclone:
 	$(call from_conda,rclone,rclone)
+
+# Debian keeps its PostgreSQL off the PATH.
+postgres:
+ifeq ($(wildcard /usr/lib/postgresql/*/bin/postgres),)
+	$(call from_conda,postgres,postgresql)
+endif
 
 s3-server: .venv/.dev
 	$(call from_conda,minio,minio-server)

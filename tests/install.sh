@@ -7,7 +7,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 unset PREFECT_API_URL PYTHONPATH
-export PREFECT_HOME="$work/prefect" DO_NOT_TRACK=1 PREFECT_SERVER_ANALYTICS_ENABLED=false
+export TMPDIR="$work" PREFECT_HOME="$work/prefect" DO_NOT_TRACK=1 PREFECT_SERVER_ANALYTICS_ENABLED=false
 
 "$checkout/.venv/bin/python" -m venv env
 "$checkout/.venv/bin/python" "$checkout/tests/link_dependencies.py" env/lib/python*/site-packages
@@ -34,12 +34,13 @@ for wheel in {wheels,rebuilt}/shardflow-*.whl; do
 done
 rm -rf unzipped clone sdist
 
+flows=--prefect
 for package in wheels/shardflow-*.whl "git+file://${checkout// /%20}"; do
   echo "Installing $package"
   env/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$package"
-  env/bin/shardflow demo
+  env/bin/shardflow demo "$flows"
+  flows=--no-prefect # Starting a Prefect server takes most of the demo's time, and once shows that flows are installed.
   env/bin/shardflow reshape "$checkout/tests/data/checkpoints/z3_bf16_dp4_subgroups/checkpoint" out --dp 3
-  env/bin/shardflow profile "$checkout/tests/data/traces/gloo-ddp-4rank-straggler" report >/dev/null
   env/bin/python - <<'PYTHON'
 import importlib.resources
 import importlib.util
@@ -57,5 +58,5 @@ for name in ("flows", "tasks", "configs", "deepspeed"):
     assert importlib.util.find_spec(name) is None, f"{name} is installed as a top-level name"
 PYTHON
   env/bin/pip uninstall --quiet --yes shardflow
-  rm -r out report
+  rm -r out
 done

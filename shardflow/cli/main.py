@@ -19,7 +19,7 @@ from shardflow.storage.secrets import hide
 #: Under each heading of `--help`: a command's module, its name, and the first paragraph of its docstring.
 _COMMANDS = {
     "Convert and move": [
-        ("convert", "demo", "Make a small checkpoint, reshape and export it as Prefect flows, and check the result."),
+        ("demo", "demo", "Take a toy checkpoint from DeepSpeed to FSDP2, check every step, and profile a slow run."),
         ("convert", "inspect", "Describe a checkpoint from its headers."),
         ("convert", "export", "Write a checkpoint's weights as plain safetensors or torch files."),
         (

@@ -1,0 +1,1 @@
+"""`shardflow demo`: a first run that needs nothing but the package."""
