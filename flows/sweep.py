@@ -13,10 +13,10 @@ from shardflow.options.errors import refusal
 from shardflow.options.unattended import CONVERSIONS, SweepOptions
 from shardflow.storage.base import is_inside
 from shardflow.sweeping.candidates import matches
-from shardflow.sweeping.policy import Policy, format_duration
+from shardflow.sweeping.policy import Policy
 from shardflow.sweeping.report import Outcome, Outcomes
 from shardflow.tasks.sweep import find_checkpoints
-from shardflow.text import natural_key, some
+from shardflow.text import format_duration, natural_key, some
 
 _OPEN = ("waiting", "busy")
 

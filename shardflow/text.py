@@ -17,6 +17,13 @@ def format_size(size: float) -> str:
     return f"{size:.1f} TB"
 
 
+def format_duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
 def some(items: Iterable[object], limit: int = 6) -> str:
     """The first few items, and how many follow."""
     names = [str(item) for item in items]

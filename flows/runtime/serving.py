@@ -23,7 +23,7 @@ from shardflow.flows.runtime.local_server import local_server
 from shardflow.flows.runtime.server import check_reachable, connected
 from shardflow.storage.addresses import absolute_path, local_path
 from shardflow.storage.secrets import masked
-from shardflow.sweeping.policy import format_duration
+from shardflow.text import format_duration
 
 Report = Callable[[str], None]
 

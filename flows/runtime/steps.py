@@ -89,7 +89,8 @@ def run_step(name: str, verb: str, parameters: Mapping[str, Any]) -> tuple[Outco
     status: Status = "valid" if verb == "validate" else result.status
     size = getattr(result, "copied_bytes", getattr(result, "size", 0)) if status in ("written", "planned") else 0
     seconds = round(time.monotonic() - started, 3)
-    return Outcome(name, status, destination, str(getattr(result, "summary", "")), size, seconds), None
+    timed = {key: getattr(result, key, None) for key in ("bandwidth", "estimated_seconds")}
+    return Outcome(name, status, destination, str(getattr(result, "summary", "")), size, seconds, **timed), None
 
 
 def pauses() -> Iterator[None]:

@@ -26,18 +26,6 @@ _FORMAT_NAMES = {
 }
 
 
-def demo(
-    directory: Annotated[str | None, typer.Argument(metavar="DIR", help="Keep the files in this folder.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Make a small checkpoint, reshape and export it as Prefect flows, and check the result."""
-    from shardflow.demo import run_demo
-
-    steps = run_demo(directory, report=(lambda line: None) if as_json else output.show)
-    if as_json:
-        output.show_json({"steps": steps})
-
-
 @command(InspectOptions)
 def inspect(
     parameters: Parameters,
@@ -81,6 +69,7 @@ def show_result(result: "Result") -> None:
         output.show_table(rows, _ROWS_SHOWN, "--json lists them all")
         show_account(result)
         output.show(f"{output.describe_traffic(result)} That is {counted(result.units, 'work unit')}.")
+        output.show_time(result)
     elif result.status == "unchanged":
         held = f"{result.summary}; {amount}"
         output.show(f"Nothing to do: {result.destination} already holds this result ({held}).{left_out}")

@@ -24,6 +24,7 @@ def show(result: "Migration") -> None:
     amount = f"{format_size(result.copied_bytes)} of {format_size(result.size)}"
     if result.status == "planned":
         output.show(f"Would copy {amount} to {result.destination}. {output.describe_traffic(result)}")
+        output.show_time(result)
     elif result.status == "written":
         output.show(f"Copied and verified {amount} to {result.destination} in {result.seconds:.1f} s.")
     elif not any(folder.reason for folder in result.folders):

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from shardflow.text import counted, format_size
+from shardflow.text import counted, format_duration, format_size
 
 if TYPE_CHECKING:
     from shardflow import Migration, Result
+    from shardflow.transfer.timing import Timed
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -54,6 +55,13 @@ def show_notes(notes: Sequence[str], flow_run: str | None) -> None:
         show(f"Prefect flow run: {flow_run}")
     for note in notes:
         show(note)
+
+
+def show_time(result: "Timed") -> None:
+    """A dry run's estimate, if it was given a bandwidth."""
+    if result.bandwidth and (seconds := result.estimated_seconds) is not None:
+        time = f"about {format_duration(seconds)}" if seconds >= 1 else "less than a second"
+        show(f"At {format_size(result.bandwidth)}/s in each direction, that takes {time}.")
 
 
 def describe_traffic(result: "Result | Migration") -> str:

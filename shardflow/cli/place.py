@@ -35,5 +35,6 @@ def show(result: "PlacementResult") -> None:
         output.show("\n  ".join(["Assumptions", *result.assumptions]))
     done = {"planned": "Would write to", "written": "Wrote to", "unchanged": "Already in"}[result.status]
     output.show(f"{done} {result.destination}: {', '.join(result.files)}.")
+    output.show_time(result)
     output.show("\n  ".join(["To start the job", *(f"{name}: {usage}" for name, usage in result.launchers.items())]))
     output.show_notes((), result.flow_run)

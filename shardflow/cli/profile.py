@@ -25,6 +25,7 @@ def show(result: "ProfileResult") -> None:
     if result.status != "planned":
         output.show(plain_text(result))
     output.show(result.summary)
+    output.show_time(result)
     if result.status == "planned":
         more = len(result.traces) - _FILES_SHOWN
         lines = result.traces[:_FILES_SHOWN] + [f"... and {more:,} more (--json lists them all)"] * (more > 0)

@@ -25,6 +25,9 @@ DaskScheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Do the work on this Dask cluster, whatever the config says.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help=options_of(Writing)["dry_run"].help, rich_help_panel=RUNNING)]
+Bandwidth = Annotated[
+    str | None, typer.Option(metavar="RATE", help=options_of(Writing)["bandwidth"].help, rich_help_panel=RUNNING)
+]
 Source = Annotated[str, typer.Argument(metavar="SRC", help=options_of(FromSource)["source"].help)]
 _QUIET_ROWS_SHOWN = 20
 
@@ -42,6 +45,7 @@ def run(
     check: Check = False,
     dask_scheduler: DaskScheduler = None,
     dry_run: DryRun = False,
+    bandwidth: Bandwidth = None,
     as_json: Json = False,
     schema: Annotated[
         bool, typer.Option("--schema", callback=_print_schema, is_eager=True, help="Print the configs' JSON Schema.")
@@ -50,7 +54,7 @@ def run(
     """Run a config once, as a Prefect flow."""
     from shardflow.flows.config.loading import load
 
-    _run(load(config), check, dask_scheduler, dry_run, as_json)
+    _run(load(config), check, dask_scheduler, dry_run, bandwidth, as_json)
 
 
 def sweep(
@@ -58,6 +62,7 @@ def sweep(
     check: Check = False,
     dask_scheduler: DaskScheduler = None,
     dry_run: DryRun = False,
+    bandwidth: Bandwidth = None,
     as_json: Json = False,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help=options_of(Selecting)["retry_failed"].help)
@@ -66,7 +71,7 @@ def sweep(
     """Convert every checkpoint under a config's source that is whole and not converted yet."""
     from shardflow.verbs.run import load_sweep
 
-    _run(load_sweep(config, retry_failed), check, dask_scheduler, dry_run, as_json)
+    _run(load_sweep(config, retry_failed), check, dask_scheduler, dry_run, bandwidth, as_json)
 
 
 def serve(
@@ -104,7 +109,9 @@ def notify(source: Source) -> None:
             logger.warning(f"{one.deployment} is paused, so its run waits until it is served again.")
 
 
-def _run(config: "Config", check: bool, dask_scheduler: str | None, dry_run: bool, as_json: bool) -> None:
+def _run(
+    config: "Config", check: bool, dask_scheduler: str | None, dry_run: bool, bandwidth: str | None, as_json: bool
+) -> None:
     from shardflow.verbs.run import run_config
 
     verb = config.call()[0]
@@ -114,7 +121,8 @@ def _run(config: "Config", check: bool, dask_scheduler: str | None, dry_run: boo
         else:
             output.show(f"{config.file} is a valid config for {verb}.")
         return
-    run_and_show(verb, lambda: run_config(config, dry_run, dask_scheduler), functools.partial(_show, verb), as_json)
+    start = functools.partial(run_config, config, dry_run, dask_scheduler, bandwidth)
+    run_and_show(verb, start, functools.partial(_show, verb), as_json)
 
 
 def _show(verb: str, result: Any) -> None:
@@ -135,4 +143,5 @@ def _show_outcomes(result: "Outcomes") -> None:
         elif outcome.status not in ("unchanged", "skipped") or len(quiet) <= _QUIET_ROWS_SHOWN:
             output.show(str(outcome))
     output.show(f"{result.summary.capitalize()} in {result.seconds:.1f} s.")
+    output.show_time(result)
     output.show_notes((), result.flow_run)

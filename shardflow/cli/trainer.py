@@ -21,6 +21,7 @@ def show(result: "TrainerResult") -> None:
     what = f"a {result.trainer} with the worker {result.worker}"
     if result.status == "planned":
         output.show(f"Would write {what} to {result.destination}:\n{result.text.rstrip()}")
+        output.show_time(result)
     elif result.status == "unchanged":
         output.show(f"Nothing to do: {result.destination} already holds this descriptor ({what}).")
     else:

@@ -25,6 +25,7 @@ from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.result import Result, Status
 from shardflow.transfer.running.lease import Lease
 from shardflow.transfer.running.state import RunState
+from shardflow.transfer.timing import Timed, with_time
 
 logger = logging.getLogger("shardflow")
 _FolderStatus = Literal["written", "unchanged", "planned", "failed"]
@@ -44,7 +45,7 @@ class MigratedFolder:
 
 
 @dataclass(frozen=True)
-class Migration:
+class Migration(Timed):
     """`size` is all that the source holds, and `copied_bytes` what was not there yet."""
 
     status: Status
@@ -87,6 +88,7 @@ def copy_all(surveyed: Surveyed, carry_out: Callable[[Partitioned], Result]) -> 
     )
     if job.dry_run:
         result = replace(result, read_requests=surveyed.parts, read_bytes=total, write_requests=surveyed.parts)
+        result = with_time(result, job.bandwidth, total, total)
     if copying.left_out:
         heading = f"Not everything in {result.source} {'would be' if job.dry_run else 'was'} copied:"
         remedy = (

@@ -1,5 +1,6 @@
 """The checks of single options. Each returns the value in one form, or raises a `refusal` about `{this}` option."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,12 +10,13 @@ from typing import Any, TypeVar
 
 from shardflow.options.arguments import Location
 from shardflow.options.credentials import refuse_credentials, refuse_option_as_address
-from shardflow.options.errors import refusal
+from shardflow.options.errors import OptionError, refusal
 from shardflow.options.fields import check_option
 
 T = TypeVar("T")
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?(?:e\d{1,2})?)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+_RATE = re.compile(r"(.*?\d\.?\s*(?:[kKmMgGtT]i?)?)((?i:bits?|bytes?)|[bB])?\s*(ps|/\s*s|/\s*sec)?")
 _UNITS = {"s|secs?|seconds?": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400, "w|weeks?": 604800}
 _AMOUNT = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([a-z]*)[\s,]*")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -87,6 +89,22 @@ def size(value: int | str) -> int:
         count = int(Decimal(number) * (1024 if binary else 1000) ** power)
     if count < 1:
         raise refusal("{this} must be a positive size such as 5GB or 512MiB, not {value!r}.", value=value)
+    return count
+
+
+def rate(value: int | str) -> int:
+    """Bytes per second in `10Gbit/s`, `10Gbps`, `1.25GB/s` or a plain number. `10G` and `10gb/s` could be either."""
+    count = 0
+    if (match := _RATE.fullmatch(trimmed(str(value)))) and _SIZE.fullmatch(match[1]):
+        amount, unit, per = match.groups("")
+        in_bits = unit.lower().startswith("bit") or (unit == "b" and (per == "ps" or not amount.islower()))
+        in_bytes = unit == "B" or unit.lower().startswith("byte") or (not unit and amount[-1].isdigit())
+        with contextlib.suppress(OptionError):
+            count = size(amount) // 8 if in_bits else size(amount) if in_bytes else 0
+    if count < 1:
+        raise refusal(
+            "{this} must be a rate in bits or in bytes, such as 10Gbit/s or 500MB/s, not {value!r}.", value=value
+        )
     return count
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from shardflow.options import checks, defaults
 from shardflow.options.arguments import Address, Keywords, Size
-from shardflow.options.fields import Options, group, option
+from shardflow.options.errors import refusal
+from shardflow.options.fields import Checked, Options, group, option
 from shardflow.options.formats import READING
 
 RUNNING = "Running"
@@ -36,11 +37,23 @@ class BetweenStores(FromSource):
 
 
 @group
-class Writing:
+class Writing(Options):
     """A verb that writes files."""
 
     dry_run: bool = option(default=False, help="Show the plan, and write nothing.", panel=RUNNING)
+    bandwidth: Checked[int | str | None, int | None] = option(
+        default=None,
+        help="In a dry run, estimate the time at this rate, such as 10Gbit/s or 500MB/s.",
+        check=checks.optional(checks.rate),
+        metavar="RATE",
+        panel=RUNNING,
+    )
     overwrite: bool = option(default=False, help="Replace the result that DST holds.", panel=RUNNING)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bandwidth is not None and not self.dry_run:
+            raise refusal("{bandwidth} does not limit a run. It is for the estimate of {dry_run}, which is not given.")
 
 
 @group

@@ -68,6 +68,7 @@ class Job:
     include_incomplete: bool = False
     #: The further checkpoints that the result is computed from.
     others: tuple[Source, ...] = ()
+    bandwidth: int | None = None
 
     @property
     def verb(self) -> str:

@@ -28,6 +28,7 @@ class PlaceJob:
     checkpoint: Source | None
     destination: str
     dry_run: bool
+    bandwidth: int | None
     overwrite: bool
     destination_options: StorageOptions = field(repr=False)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardflow.transfer.result import Status
+from shardflow.transfer.timing import Timed
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class PlacedRank:
 
 
 @dataclass(frozen=True)
-class PlacementResult:
+class PlacementResult(Timed):
     """`rank_to_device` has global ids. The costs are scores, the sum of bytes over bandwidth, and not step times."""
 
     status: Status

@@ -27,6 +27,7 @@ from shardflow.storage.urls import open_store
 from shardflow.text import counted
 from shardflow.transfer.publishing.small_files import SmallFiles, write_small_files
 from shardflow.transfer.result import Status
+from shardflow.transfer.timing import with_time
 
 FORMAT_VERSION = 1
 PLACEMENT_FILE, PICTURE_FILE = "placement.json", "traffic.svg"
@@ -169,7 +170,7 @@ def write_placement(job: PlaceJob, placed: Placed) -> PlacementResult:
     store = open_store(job.destination, job.destination_options)
     placed = placed if job.overwrite else placed.as_begun_in(store)
     status = write_small_files(store, placed.as_result(), overwrite=job.overwrite, dry_run=job.dry_run)
-    return placed.result(status, store)
+    return with_time(placed.result(status, store), job.bandwidth, 0, sum(map(len, placed.files.values())))
 
 
 def place(job: PlaceJob) -> PlacementResult:

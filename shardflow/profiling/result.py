@@ -6,10 +6,11 @@ from shardflow.profiling.model import Report
 from shardflow.profiling.report.summary import markdown
 from shardflow.text import counted, format_size
 from shardflow.transfer.result import Status
+from shardflow.transfer.timing import Timed
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class ProfileResult(Report):
+class ProfileResult(Timed, Report):
     """The report, and where it was written. After a dry run the report is empty."""
 
     status: Status

@@ -25,6 +25,7 @@ from shardflow.storage.urls import open_store
 from shardflow.text import counted, some
 from shardflow.transfer.publishing.small_files import SmallFiles, write_small_files
 from shardflow.transfer.result import Status
+from shardflow.transfer.timing import with_time
 
 _UNREADABLE_SHOWN = 10
 # The first release hashed its own number. It stays fixed, so that a finished report is still recognised.
@@ -116,7 +117,8 @@ def write_report(found: Discovered, combined: Combined) -> ProfileResult:
 def without_work(found: Discovered) -> ProfileResult:
     if found.report.ranks and not found.report.timeline:
         _log.warning("An earlier version made this report, with no causes or timeline. Pass --overwrite to get them.")
-    return _result(found, found.report, "planned" if found.job.dry_run else "unchanged")
+    result = _result(found, found.report, "planned" if found.job.dry_run else "unchanged")
+    return with_time(result, found.job.bandwidth, result.size, 0)
 
 
 def _result(found: Discovered, report: Report, status: Status) -> ProfileResult:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from shardflow.checkpoint.topology import Topology
 from shardflow.placement.result import PlacementResult
 from shardflow.transfer.result import Result, Status
+from shardflow.transfer.timing import Timed
 
 
 @dataclass(frozen=True)
-class RelaunchResult:
+class RelaunchResult(Timed):
     """`destination` is what the job gives to `load_checkpoint`, and `ds_config` the config that it must use."""
 
     status: Status

@@ -153,6 +153,8 @@ def write_launch_files(prepared: Prepared, reshaped: Result) -> RelaunchResult:
         gradient_accumulation_steps=new.micro_steps,
         ds_config=store.url(CONFIG_FILE),
         checkpoint=reshaped,
+        bandwidth=reshaped.bandwidth,
+        estimated_seconds=reshaped.estimated_seconds,
         placement=placement,
         notes=(batch, *prepared.notes, *reshaped.notes),
         warnings=(*prepared.warnings, *placement.warnings, *reshaped.warnings),

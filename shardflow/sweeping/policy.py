@@ -7,16 +7,9 @@ from shardflow.formats.candidate import Candidate
 from shardflow.options.unattended import Selecting
 from shardflow.sweeping.candidates import matches, may_match_under
 from shardflow.sweeping.report import Status
-from shardflow.text import some
+from shardflow.text import format_duration, some
 
 Verdict = tuple[Status, str]
-
-
-def format_duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardflow.text import format_size
+from shardflow.transfer.timing import Timed
 
 #: `waiting` is not whole yet, `busy` is being converted by another run, and `skipped` was not asked for.
 Status = Literal["written", "unchanged", "planned", "valid", "waiting", "busy", "skipped", "failed"]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Timed):
     """What became of one checkpoint of a sweep, or of one step after training."""
 
     name: str
@@ -29,13 +30,19 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class Outcomes(Timed):
     source: str | None
     destination: str | None
     outcomes: tuple[Outcome, ...]
     seconds: float
     #: The name of the Prefect flow run.
     flow_run: str | None = None
+
+    def __post_init__(self) -> None:
+        """The outcomes share one link, so their estimated times add up."""
+        if timed := [outcome for outcome in self.outcomes if outcome.bandwidth]:
+            object.__setattr__(self, "bandwidth", timed[0].bandwidth)
+            object.__setattr__(self, "estimated_seconds", sum(outcome.estimated_seconds or 0 for outcome in timed))
 
     @property
     def size(self) -> int:

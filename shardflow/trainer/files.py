@@ -19,6 +19,7 @@ from shardflow.trainer import codec
 from shardflow.trainer.classes import CLASSES, Trainer
 from shardflow.transfer.publishing.small_files import SmallFiles, write_small_files
 from shardflow.transfer.result import Status
+from shardflow.transfer.timing import Timed, with_time
 
 BYTES_FILE, TEXT_FILE = "trainer_desc.bin", "trainer_desc.prototxt"
 _MAX_BYTES = 512 * MIB
@@ -28,7 +29,7 @@ _PROGRAM = ("section_config", "program_desc")
 
 
 @dataclass(frozen=True)
-class TrainerResult:
+class TrainerResult(Timed):
     """`text` is the descriptor's text form, and `size` the length of its bytes."""
 
     status: Status
@@ -43,8 +44,9 @@ class TrainerResult:
 
 def write(options: TrainerOptions) -> TrainerResult:
     """Load the settings that `options` name, and save their descriptor."""
-    trainer, dry_run = load(options.source, options.source_options), options.dry_run
-    return save(trainer, options.destination, options.destination_options, overwrite=options.overwrite, dry_run=dry_run)
+    trainer, storage = load(options.source, options.source_options), options.destination_options
+    result = save(trainer, options.destination, storage, overwrite=options.overwrite, dry_run=options.dry_run)
+    return with_time(result, options.bandwidth, 0, result.size + len(result.text.encode()))
 
 
 def load(source: str | Mapping[str, Any] | Trainer, options: Mapping[str, Any] | None = None) -> Trainer:

@@ -1,4 +1,4 @@
-"""A dry run's answer: the files, what each reads, and what the job will cost in requests and bytes."""
+"""A dry run's answer: the files, what each reads, and what the job will cost in requests, bytes and time."""
 
 import logging
 
@@ -8,6 +8,7 @@ from shardflow.transfer.partitioned import Partitioned
 from shardflow.transfer.planning.batching import files_of
 from shardflow.transfer.planning.windows import ReadCost, Room, spread
 from shardflow.transfer.result import Result, ResultFile
+from shardflow.transfer.timing import with_time
 
 logger = logging.getLogger("shardflow")
 
@@ -38,7 +39,7 @@ def preview(partitioned: Partitioned) -> Result:
         ResultFile(file.path, file.size, reads=None if estimated else _sources_of(plan.layout, file))
         for file in plan.layout.files
     ]
-    return partitioned.result(
+    result = partitioned.result(
         "planned",
         files,
         read_requests=round(cost.requests * scale),
@@ -46,6 +47,7 @@ def preview(partitioned: Partitioned) -> Result:
         write_requests=sum(map(len, plan.units)),
         estimated=estimated,
     )
+    return with_time(result, job.bandwidth, result.read_bytes or 0, result.size)
 
 
 def _sources_of(layout: Layout, file: TargetFile) -> tuple[str, ...]:

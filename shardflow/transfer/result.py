@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardflow.checkpoint.account import AccountEntry
+from shardflow.transfer.timing import Timed
 
 Status = Literal["written", "unchanged", "planned"]
 
@@ -19,7 +20,7 @@ class ResultFile:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Timed):
     """`status` is `unchanged` when this very result was already there, and `planned` in a dry run."""
 
     status: Status

@@ -12,6 +12,8 @@ from shardflow.flows.runtime.announcing import alerting
 from shardflow.flows.runtime.base import flow_named, run_flow
 from shardflow.flows.runtime.parameters import fields_of
 from shardflow.flows.runtime.steps import STEPS
+from shardflow.options.checks import rate
+from shardflow.options.fields import check_option
 from shardflow.storage.secrets import hides_secrets
 from shardflow.sweeping.report import Outcomes
 
@@ -20,21 +22,32 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @hides_secrets
-def run(config: ConfigSource, *, dry_run: bool = False, dask_scheduler: str | None = None) -> Any:
+def run(
+    config: ConfigSource,
+    *,
+    dry_run: bool = False,
+    bandwidth: int | str | None = None,
+    dask_scheduler: str | None = None,
+) -> Any:
     """Run a config once, as a Prefect flow, and return what its verb returns."""
-    return run_config(load(config), dry_run, dask_scheduler)
+    return run_config(load(config), dry_run, dask_scheduler, bandwidth)
 
 
 @hides_secrets
 def sweep(
-    config: ConfigSource, *, dry_run: bool = False, dask_scheduler: str | None = None, retry_failed: bool = False
+    config: ConfigSource,
+    *,
+    dry_run: bool = False,
+    bandwidth: int | str | None = None,
+    dask_scheduler: str | None = None,
+    retry_failed: bool = False,
 ) -> Outcomes:
     """Convert the checkpoints under a config's source that are whole and not converted yet.
 
     If some fail, the error is raised after the others are done, with all outcomes as its `report`.
     A checkpoint that failed for its content is skipped from then on, until it changes or `retry_failed` is given.
     """
-    outcomes: Outcomes = run_config(load_sweep(config, retry_failed), dry_run, dask_scheduler)
+    outcomes: Outcomes = run_config(load_sweep(config, retry_failed), dry_run, dask_scheduler, bandwidth)
     return outcomes
 
 
@@ -51,9 +64,11 @@ def load_sweep(config: ConfigSource, retry_failed: bool) -> Config:
     return dataclasses.replace(loaded, sweep={**(loaded.sweep or {}), "retry_failed": True}) if retry_failed else loaded
 
 
-def run_config(config: Config, dry_run: bool, dask_scheduler: str | None) -> Any:
-    if dry_run and "dry_run" in fields_of(flow_named(config.flow).body):  # A verb without it writes nothing.
-        dry = {"dry_run": True}
+def run_config(config: Config, dry_run: bool, dask_scheduler: str | None, bandwidth: int | str | None = None) -> Any:
+    dry: dict[str, Any] = {"dry_run": True} if dry_run else {}
+    if bandwidth is not None:
+        dry["bandwidth"] = check_option("bandwidth", rate, bandwidth)
+    if dry and "dry_run" in fields_of(flow_named(config.flow).body):  # A verb without it writes nothing.
         steps = {key: own | dry for key, own in config.parameters.items() if key in STEPS and "dry_run" in (own or {})}
         config = dataclasses.replace(config, parameters=config.parameters | steps | dry)
     with alerting(config.receivers):
