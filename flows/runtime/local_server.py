@@ -32,8 +32,11 @@ def _free_port(wanted: int | None) -> int:
 
 
 @contextlib.contextmanager
-def local_server(port: int | None) -> Iterator[str]:
-    """Yields the API's address. The database is the one in Prefect's settings: by default SQLite."""
+def local_server(port: int | None, ephemeral: bool = False) -> Iterator[str]:
+    """Yields the API's address. The database is the one in Prefect's settings: by default SQLite.
+
+    An `ephemeral` server only records runs, as Prefect's embedded one does. It has no UI, and schedules nothing.
+    """
     current, port = settings.get_current_settings(), _free_port(port)
     address = f"http://{_HOST}:{port}"
     environment = {
@@ -47,9 +50,10 @@ def local_server(port: int | None) -> Iterator[str]:
         "PREFECT_SERVER_UI_API_URL": f"{address}/api",
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "0",
         "PREFECT__SERVER_FINAL": "1",
+        "PREFECT__SERVER_EPHEMERAL": "1" * ephemeral,
     }
     current.home.mkdir(parents=True, exist_ok=True)
-    log = current.home / "shardflow-server.log"
+    log = current.home / ("shardflow-embedded-server.log" if ephemeral else "shardflow-server.log")
     with log.open("wb") as output:
         command = [sys.executable, "-m", __name__, str(port)]
         # In a session of its own it outlives Ctrl-C, until the runs have been stopped and the schedules paused.

@@ -7,10 +7,10 @@ import shlex
 import shutil
 import tempfile
 import textwrap
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 
+from shardflow.demo.server import starting_server
 from shardflow.errors import DestinationError, ShardflowError, StorageError
 from shardflow.orchestration import api_is_configured
 from shardflow.storage.addresses import local_path
@@ -30,6 +30,7 @@ def run_demo(directory: str | None, flows: bool, say: Callable[[str], None], run
     )
     replace = ["--overwrite"] * used_before
     direct = ["--no-prefect"] * api_is_configured()
+    embedded = flows and not direct
     as_flow = ["--prefect"] if flows else direct
 
     def command(*words: str | Path) -> None:
@@ -38,7 +39,7 @@ def run_demo(directory: str | None, flows: bool, say: Callable[[str], None], run
         say(textwrap.indent(run(arguments).rstrip(), "     "))
 
     say(f"1. Train a toy model for {_STEPS} steps, and save it as DeepSpeed ZeRO-2 does on {_RANKS} GPUs.")
-    with _embedded_server() if flows and not direct else contextlib.nullcontext(contextlib.nullcontext) as connected:
+    with starting_server() if embedded else contextlib.nullcontext(contextlib.nullcontext) as connected:
         from shardflow.demo.training import ToyJob  # Importing torch takes seconds, so the first line comes before it.
 
         job = ToyJob(_STEPS)
@@ -53,7 +54,7 @@ def run_demo(directory: str | None, flows: bool, say: Callable[[str], None], run
 
         say("\n3. Move it from DeepSpeed to PyTorch's FSDP2, on 2 GPUs.")
         if flows:
-            server = "the configured Prefect server" if direct else "an embedded Prefect server, once it has started"
+            server = "an embedded Prefect server, once it has started" if embedded else "the configured Prefect server"
             say(f"   This step and the next run as flows on {server}.")
         with connected():
             command("reshape", reshaped, fsdp, "--format", "dcp", "--dp", "2", *replace, *as_flow)
@@ -89,18 +90,6 @@ def _claim(directory: str) -> tuple[Path, bool]:
     except OSError as error:
         raise StorageError(f"Cannot write to {folder}: {error.strerror}.") from error
     return folder, used_before
-
-
-@contextlib.contextmanager
-def _embedded_server() -> Iterator[Callable[[], contextlib.AbstractContextManager[object]]]:
-    """Start a Prefect server in the background. What it yields waits for the server, and points flows to it."""
-    from prefect import settings
-
-    from shardflow.flows.runtime.local_server import local_server
-
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as background:
-        address = background.submit(stack.enter_context, local_server(0))
-        yield lambda: settings.temporary_settings({settings.PREFECT_API_URL: address.result()})
 
 
 def _check_report(folder: Path) -> None:
