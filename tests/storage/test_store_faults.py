@@ -1,6 +1,7 @@
 """Two S3 services with different keys, and what goes wrong between them."""
 
 import itertools
+import json
 import random
 import re
 import uuid
@@ -188,7 +189,8 @@ def test_archived_objects_are_reported_before_anything_is_copied(s3, s3_endpoint
     ):
         shardflow.migrate(url, tmp_path, source_options={"endpoint_url": endpoint})
     assert not any("global_step2" in request.path for request in data_reads(log))
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-4"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-4", "shardflow-manifest.json"]
+    assert "checkpoint-2/global_step2" in json.loads((tmp_path / "shardflow-manifest.json").read_text())["left_out"]
 
 
 def test_requester_pays_a_kms_key_and_a_storage_class_are_sent(s3, s3_endpoint):
