@@ -147,6 +147,20 @@ def test_a_model_whose_files_have_other_names_than_its_modules(tmp_path):
     assert_close(loaded(type(model), tmp_path / "out").state_dict(), merged_by_peft(with_adapter).state_dict())
 
 
+def test_bert_s_old_names_and_its_tied_bias(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=40, **sizes)).eval()
+    with_adapter = adapted(model, bias="all")
+    adapter, base = save_both(tmp_path, model, with_adapter)
+    old = {name.replace("Norm.bias", "Norm.beta"): tensor.clone() for name, tensor in load_folder(base).items()}
+    save_file(old, base / "model.safetensors")
+    merge(adapter, base, tmp_path / "out")
+    assert load_folder(tmp_path / "out").keys() == old.keys()
+    assert_close(loaded(type(model), tmp_path / "out").state_dict(), merged_by_peft(with_adapter).state_dict())
+
+
 def test_a_classifier_s_head_is_added(tmp_path):
     model = llama(tie_word_embeddings=True)
     classifier = llama("ForSequenceClassification", num_labels=3, pad_token_id=0)
@@ -178,6 +192,7 @@ def test_a_training_checkpoint_that_holds_the_base_needs_no_other(save, tied, tm
         result = merge(run, other, tmp_path / name, **given)
         assert_close(loaded(type(model), tmp_path / name).state_dict(), wanted)
         assert any("second" in entry.keys and "another adapter" in entry.reason for entry in result.account)
+        assert any("holds a base model too" in warning for warning in result.warnings) == bool(other)
         report = shardflow.verify(run, tmp_path / name, **given)
         assert report.equal and not report.complete
 
@@ -374,7 +389,8 @@ def test_a_real_model_generates_the_same_text_merged(name, cli, tmp_path, monkey
     import peft
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    base = hub.download(name, tmp_path / "base", "model.safetensors", "*config.json", "tokenizer.json")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    cli("export", f"hf://{name}", base := tmp_path / "base")
     tokenizer, model = AutoTokenizer.from_pretrained(base), AutoModelForCausalLM.from_pretrained(base, dtype="float32")
     prompt, lesson = (tokenizer(text, return_tensors="pt") for text in ("The pass", "The password is purple otter."))
 
@@ -391,7 +407,6 @@ def test_a_real_model_generates_the_same_text_merged(name, cli, tmp_path, monkey
         optimizer.zero_grad()
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
 
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     cli("export", tmp_path / "adapter", tmp_path / "out", "--merge-lora", "--base", f"hf://{name}", "--dtype", "fp32")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert text_of(merged) == text_of(model.eval()) != before

@@ -153,8 +153,12 @@ class _Merge:
         trained, saved = (
             {self._name_for(n): t for n, t in one.items()} for one in (resized | adapter.trained, adapter.saved)
         )
-        if unknown := [trained[name].name for name in trained.keys() - self._tensors.keys()]:
-            raise self._names.another_base(f"it holds {some(sorted(unknown), 3)}, which that model lacks")
+        for name in sorted(trained.keys() - self._tensors.keys()):
+            # A base's files leave out the second name of a tied tensor, such as BERT's decoder.bias.
+            twins = (tensor for other, tensor in trained.items() if other in self._tensors)
+            if not any(self._are_equal(trained[name], twin) for twin in twins):
+                raise self._names.another_base(f"it holds {name}, which that model lacks")
+            self._drop([(0, trained.pop(name).name)], "it is tied to another of the adapter's tensors")
         followers: dict[str, Tensor] = {}
         for name, tensor in trained.items():
             shared = (other for other, one in self._tensors.items() if one == self._tensors[name])
@@ -254,6 +258,11 @@ class _Merge:
         if last:
             unused = {(0, tensor.name) for tensor in adapter.model.values()} - used
             self._drop(unused, "it is the checkpoint's copy of the base model, and --base is used in its place")
+            if adapter.holds_base:
+                self._warnings.append(
+                    f"{self._source.url} holds a base model too, and --base is used in its place. Leave --base out "
+                    "if the run changed those weights."
+                )
         for file in self._source.side_files:
             if file.path.rpartition("/")[2].startswith("adapter_"):
                 self._source.account.drop_file(file.path, "the adapter is merged into the model")
