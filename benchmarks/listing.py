@@ -79,5 +79,5 @@ def listing(bench: Bench) -> None:
     for name, measured in zip(jobs, timed, strict=False):
         found = f"{measured.wall_s:.1f} s, with {requests[name]:,.0f} requests"
         bench.target(f"{name} takes under {_TARGET_S} s", measured.wall_s < _TARGET_S, found)
-    ratio = timed[2].wall_s / timed[1].wall_s
-    bench.target("the sweep takes no longer than list --destination", ratio <= 1, f"{ratio:.2f} ×")
+    ratio = timed[2].wall_s / timed[0].wall_s
+    bench.target("the sweep takes no longer than list", ratio <= 1, f"{ratio:.2f} ×")

@@ -1,7 +1,9 @@
 """Tells from its headers whether a checkpoint that a search has found is whole."""
 
+import contextlib
 from typing import Literal, NamedTuple
 
+from shardflow.containers.read_errors import expecting
 from shardflow.conversion.reading import read_checkpoint
 from shardflow.errors import CheckpointError, IncompleteCheckpointError, UnsupportedError, UsageError
 from shardflow.findings import UNFINISHED, Finding
@@ -50,6 +52,17 @@ def condition_of(root: Store, candidate: Candidate, source: Source) -> Condition
         detail = some((one_line(finding.message) for finding in findings or error.findings), 3)
         return Condition("incomplete" if unfinished else "damaged", detail)
     return Condition("whole", "", found.format.name, checkpoint.training.step)
+
+
+def quick_condition(root: Store, candidate: Candidate, source: Source, was_read: bool) -> Condition:
+    """The same with fewer requests, and maybe no step. `was_read` says that a conversion has read these very files."""
+    if not _fault_in_listing(candidate):
+        # The full look meets any fault again, and describes it.
+        with contextlib.suppress(CheckpointError), expecting(candidate.path, "a checkpoint"):
+            found = detection.discover(root.child(candidate.folder), candidate.tag)
+            if was_read or found.format.looks_whole(found):
+                return Condition("whole", "", found.format.name)
+    return condition_of(root, candidate, source)
 
 
 def _faults_of_files(folder: Store, tag: str | None) -> list[Finding]:

@@ -139,6 +139,10 @@ class Format(Protocol):
     def read(self, found: Found, options: ReadOptions) -> Checkpoint:
         """Read every header. Where only values can settle something, `formats.sampling` reads a few."""
 
+    def looks_whole(self, found: Found) -> bool:
+        """For `list`, where `read` would cost a request for each tensor. Unless it returns True, `read` decides."""
+        return False
+
     def check(self, store: Store, folder: str, listing: Listing) -> FileCheck:
         """Report every fault of a folder's files at once, where `read` would stop at the first."""
         return FileCheck()

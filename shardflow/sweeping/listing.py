@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardflow.conversion.condition import State, condition_of
+from shardflow.conversion.condition import State, condition_of, quick_condition
 from shardflow.errors import CheckpointError, StorageError
 from shardflow.formats.candidate import Candidate
 from shardflow.formats.search import search
@@ -17,7 +17,7 @@ from shardflow.storage.base import Store
 from shardflow.storage.snapshot import Snapshot
 from shardflow.storage.urls import open_store
 from shardflow.sweeping.failures import Failure, Failures, versions_of
-from shardflow.sweeping.results import Wanted, copy_folder, has_copy, place_in_first_release, state_of
+from shardflow.sweeping.results import Wanted, copy_folder, has_copy, has_read, place_in_first_release, state_of
 from shardflow.sweeping.settings_files import find_manifest
 from shardflow.text import natural_key, one_line, printable
 from shardflow.threads import in_parallel
@@ -86,35 +86,46 @@ class _Lister:
                 self._failures.setdefault(failure.source, []).append(failure)
 
     def describe(self, candidate: Candidate) -> ListedCheckpoint:
-        step, size = candidate.step if candidate.is_numbered else None, sum(file.size for file in candidate.files)
+        if self._results is None:
+            return self._row(candidate, was_read=False)
         try:
-            condition = condition_of(self._root, candidate, self._source)
+            results = list(_results_of(candidate, self._results))
+            # `latest` moves on with each save, and is no part of one.
+            states = {state_of(one, self._root, replace(candidate, pointers=[])) for one in results}
+        except StorageError as error:
+            row = self._row(candidate, was_read=False)
+            return replace(row, detail=f"{row.detail} {one_line(error)}".lstrip())
+        row = self._row(
+            candidate, any(has_read(one.manifest, self._root, candidate) for one in results if one.manifest)
+        )
+        if not states:
+            return replace(row, result="missing")
+        return replace(row, result="current" if states <= {"current", "edited"} else "outdated")
+
+    def _row(self, candidate: Candidate, was_read: bool) -> ListedCheckpoint:
+        path, step = candidate.path or ".", candidate.step if candidate.is_numbered else None
+        size = sum(file.size for file in candidate.files)
+        try:
+            if candidate.stated_step is None:  # Only its headers know the step.
+                condition = condition_of(self._root, candidate, self._source)
+            else:
+                condition = quick_condition(self._root, candidate, self._source, was_read)
             if not candidate.is_file:
                 tree = list_tree(self._root.child(candidate.path))
                 size = sum(file.size for listing in tree.values() for file in listing.files.values())
             failure = self._failure_of(candidate)
         except StorageError as error:
-            row = replace(_unreadable(candidate.path or ".", str(error)), format=candidate.format, step=step, size=size)
-        else:
-            step = next((one for one in (candidate.stated_step, condition.step) if one is not None), step)
-            format = condition.format or candidate.format
-            row = ListedCheckpoint(candidate.path or ".", format, step, size, condition.state, detail=condition.detail)
-            if failure and row.state == "whole":  # A conversion reads the values too, and so finds more.
-                row = replace(row, state="damaged" if failure.damaged else "whole", detail=one_line(failure.reason))
-        try:
-            return replace(row, result=self._result_of(candidate, self._results)) if self._results else row
-        except StorageError as error:
-            return replace(row, detail=f"{row.detail} {one_line(error)}".lstrip())
+            return replace(_unreadable(path, str(error)), format=candidate.format, step=step, size=size)
+        step = next((one for one in (candidate.stated_step, condition.step) if one is not None), step)
+        format = condition.format or candidate.format
+        row = ListedCheckpoint(path, format, step, size, condition.state, detail=condition.detail)
+        if failure and row.state == "whole":  # A conversion reads the values too, and so finds more.
+            return replace(row, state="damaged" if failure.damaged else "whole", detail=one_line(failure.reason))
+        return row
 
     def _failure_of(self, candidate: Candidate) -> Failure | None:
         recorded = self._failures.get(printable(self._root.url(candidate.path)), ())
         return next((one for one in recorded if one.files == versions_of(self._root, candidate)), None)
-
-    def _result_of(self, candidate: Candidate, results: Store) -> ResultState:
-        # `latest` moves on with each save, and is no part of one.
-        candidate = replace(candidate, pointers=[])
-        states = {state_of(wanted, self._root, candidate) for wanted in _results_of(candidate, results)}
-        return "missing" if not states else "current" if states <= {"current", "edited"} else "outdated"
 
 
 def _results_of(candidate: Candidate, results: Store) -> Iterator[Wanted]:
@@ -123,7 +134,7 @@ def _results_of(candidate: Candidate, results: Store) -> Iterator[Wanted]:
     steps = [step for step in CONVERSIONS if step in place.list_folder().folders]  # Those of `post_training`.
     for store in [place.child(step) for step in steps if step != "migrate"] if steps else [place]:
         if (manifest := find_manifest(store, {"": store.list_folder()})) and manifest.verb != "migrate":
-            yield Wanted(manifest.verb, store, None, candidate.folder)
+            yield Wanted(manifest.verb, store, None, candidate.folder, manifest=manifest)
             if not steps:
                 return
     if "migrate" in steps:

@@ -32,6 +32,8 @@ class Wanted:
     #: The folder under the root that the verb is given, which a copy mirrors.
     given: str
     settings: Mapping[str, SettingsFile] = field(default_factory=dict)
+    #: The result's manifest, where the caller has read it already.
+    manifest: Manifest | None = None
 
 
 def copy_folder(candidate: Candidate, given: str) -> str:
@@ -45,7 +47,10 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
     listings = {"": wanted.store.list_folder()}
     if wanted.verb == "profile":  # A report has no manifest.
         return "current" if "report.json" in listings[""].files else "unknown"
-    manifest = find_manifest(wanted.store, listings)
+    if manifest := wanted.manifest:
+        listings[manifest.folder] = wanted.store.list_folder(manifest.folder)
+    else:
+        manifest = find_manifest(wanted.store, listings)
     if manifest is None and (earlier := place_in_first_release(wanted.store, candidate)):
         found = state_of(replace(wanted, store=earlier), root, replace(candidate, is_file=False))
         return found if found in ("current", "edited") else "unknown"
@@ -89,6 +94,14 @@ def state_of(wanted: Wanted, root: Store, candidate: Candidate) -> State:
         return "doubtful"
     # Only the conversion can tell whether a further source, such as a LoRA adapter's base, has changed.
     return "unknown" if STATE_FOLDER in listings[""].folders or manifest.other_sources else "current"
+
+
+def has_read(manifest: Manifest, root: Store, candidate: Candidate) -> bool:
+    """Whether the conversion that left this manifest opened each of the checkpoint's data files as it is now."""
+    recorded = {posixpath.join(manifest.source.url, file.path): file.version for file in manifest.source.files}
+    data = {root.url(file.path): file.version for file in candidate.files if file_roles().is_data(file.path)}
+    is_same = data == {url: version for url, version in recorded.items() if file_roles().is_data(url)}
+    return is_same and not candidate.unlisted and not manifest.options.get("working_weights")
 
 
 def place_in_first_release(place: Store, candidate: Candidate) -> Store | None:

@@ -43,6 +43,20 @@ def test_every_format_is_listed_newest_first_and_nothing_is_written(cli, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("kind", ["dcp", "megatron"])
+def test_a_quick_look_misses_no_absent_or_overwritten_file(kind, tmp_path):
+    folder = save(kind, tmp_path / "root", 1)
+    for file in (largest_file(folder), folder / ".metadata"):
+        data = file.read_bytes()
+        for spoiled in (bytes(len(data)), bytes(64) + data[64:]):
+            file.write_bytes(spoiled)
+            assert listed(tmp_path, "state") == {folder.name: "damaged"}
+        file.unlink()
+        assert listed(tmp_path, "state") == {folder.name: "incomplete"}
+        file.write_bytes(data)
+    assert listed(tmp_path, "state") == {folder.name: "whole"}
+
+
 def test_damage_odd_names_and_steps_from_headers(cli, tmp_path):
     root = tmp_path / "root"
     damaged, best = saves(root / "run", 1, 2)

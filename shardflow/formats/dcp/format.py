@@ -49,6 +49,11 @@ class Dcp(WritableFormat):
 
         return read_checkpoint(found.root, found.files, options)
 
+    def looks_whole(self, found: Found) -> bool:
+        from shardflow.containers.dcp.glance import glance
+
+        return len(found.files.metadata) == 1 and glance(found.root, found.files.metadata[0]) is not None
+
     def lay_out(self, checkpoint: Checkpoint, options: WriteOptions[Reshape]) -> Output:
         from shardflow.formats.dcp.reader import without_fused_optimizer
         from shardflow.formats.dcp.writer import lay_out_dcp

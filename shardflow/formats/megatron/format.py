@@ -43,6 +43,11 @@ class Megatron(WritableFormat):
 
         return read_checkpoint(found.root, found.files, options)
 
+    def looks_whole(self, found: Found) -> bool:
+        from shardflow.formats.megatron.torch_dist import looks_whole
+
+        return not found.files.is_legacy and looks_whole(found.root, found.files)
+
     def lay_out(self, checkpoint: Checkpoint, options: WriteOptions[Reshape]) -> Output:
         from shardflow.formats.megatron.writer import lay_out_megatron
 

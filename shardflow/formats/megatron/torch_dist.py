@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardflow.checkpoint.account import REDUNDANT
-from shardflow.checkpoint.model import Checkpoint, Role, SourceFile, Tensor
+from shardflow.checkpoint.model import Checkpoint, Role, SourceFile, Sources, Tensor
 from shardflow.containers.dcp.archives import FOREIGN
+from shardflow.containers.dcp.glance import glance
 from shardflow.containers.dcp.metadata import METADATA, Item, Metadata
 from shardflow.containers.dcp.reader import Archives, read_metadata
 from shardflow.containers.read_errors import read_all
@@ -85,6 +86,13 @@ def _value(key: str, archives: Archives, checkpoint: Checkpoint) -> Any:
         raise CheckpointError(f"In {checkpoint.url}, {key} is damaged: torch.save did not write it.")
     checkpoint.pickle_protocol = max(checkpoint.pickle_protocol, opened.protocol)
     return opened.value
+
+
+def looks_whole(root: Store, files: Files) -> bool:
+    metadata = glance(root, files.listing.files[METADATA])
+    if metadata and COMMON in files.listing.files:
+        return bool(open_archives(root, [files.listing.files[COMMON]], Sources()))
+    return metadata is not None and _COMMON_KEY in metadata.items
 
 
 def _common(checkpoint: Checkpoint, root: Store, files: Files, stored: Any) -> dict[str, Any]:
