@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,7 +23,7 @@ from tests.support.webhook import webhook
 
 pytestmark = pytest.mark.skipif(not os.environ.get("SOAK_SAVES"), reason="It runs with `make test-soak`.")
 STEPS = range(1, int(os.environ.get("SOAK_SAVES") or 0) + 1)
-KINDS, KEPT, SAVE_EVERY_S = ("deepspeed", "dcp", "megatron"), 2, 25
+KINDS, KEPT, PATIENCE_S = ("deepspeed", "dcp", "megatron"), 2, 900
 #: It is written once, and pruned by nobody.
 DAMAGED = "deepspeed/global_step2"
 MANIFEST = "/shardflow-manifest.json"
@@ -32,7 +33,7 @@ def path_of(kind, step):
     return f"{kind}/{SAVES[kind][1].format(step)}"
 
 
-def train(kind, s3):
+def train(kind, s3, ended):
     """Like a real job, it writes and removes one file after another, and tells Prefect of each save."""
     files = files_in(SAVES[kind][0])
     for step in STEPS:
@@ -46,7 +47,11 @@ def train(kind, s3):
             for name in files:
                 s3.rm_file(f"{s3.bucket}/training/{path_of(kind, step - KEPT)}/{name}")
                 time.sleep(0.2)
-        time.sleep(SAVE_EVERY_S)
+        # Even steps wait for their result, so that the test has the same course on a slow machine. Odd ones race.
+        if step % 2 == 0 and path != DAMAGED:
+            eventually(
+                lambda path=path: s3.exists(f"{s3.bucket}/models/{path}{MANIFEST}") or ended.is_set(), PATIENCE_S
+            )
 
 
 def kill(process):
@@ -66,9 +71,12 @@ def test_each_whole_checkpoint_is_converted_once_and_one_alert_is_sent(server, s
         found = shardflow.list_checkpoints(root, destination=models, prefect=False).checkpoints
         return {one.path: (one.format, one.size, one.state, one.result) for one in found}
 
-    with webhook() as hook, proxy(s3_endpoint) as (endpoint, requests), ThreadPoolExecutor(len(KINDS)) as pool:
+    with contextlib.ExitStack() as stack:
+        hook, (endpoint, requests) = stack.enter_context(webhook()), stack.enter_context(proxy(s3_endpoint))
+        pool, ended = stack.enter_context(ThreadPoolExecutor(len(KINDS))), threading.Event()
+        stack.callback(ended.set)
         config = {"name": "soak", "flow": "export", "source": root, "destination": models, "trigger": True}
-        config |= {"schedule": "45s", "sweep": {"wait": "10s"}, "on_failure": hook.url}
+        config |= {"schedule": "90s", "sweep": {"wait": "10s"}, "on_failure": hook.url}
         (tmp_path / "soak.json").write_text(json.dumps(config))
         env = {"AWS_ENDPOINT_URL": endpoint, "PREFECT_RUNNER_POLL_FREQUENCY": "2", "PREFECT_RUNNER_PROCESS_LIMIT": "3"}
         trainers = []
@@ -76,13 +84,13 @@ def test_each_whole_checkpoint_is_converted_once_and_one_alert_is_sent(server, s
             log = tmp_path / f"serve{life}.log"
             with running(log, "shardflow", "serve", tmp_path / "soak.json", env=env) as process:
                 wait_for_output(process, log, "Serving shardflow/soak")
-                trainers = trainers or [pool.submit(train, kind, s3) for kind in KINDS]
+                trainers = trainers or [pool.submit(train, kind, s3, ended) for kind in KINDS]
                 if life < 2:
-                    # It dies in the middle of its second conversion: once while it uploads, and once as it publishes.
-                    start, sign = len(requests), ("partNumber=", "/.shardflow/journal")[life]
-                    while sum(one.method == "PUT" and sign in one.path for one in requests[start:]) < 2:
+                    # It dies in the middle of a conversion: once while it uploads, and once as it publishes.
+                    start, sign = len(requests), ("partNumber=", "/.shardflow/publishing")[life]
+                    while not any(one.method == "PUT" and sign in one.path for one in requests[start:]):
                         assert not all(trainer.done() for trainer in trainers), log.read_text()
-                        time.sleep(0.01)
+                        time.sleep(0.03)
                     kill(process)
                     continue
                 for trainer in trainers:
@@ -90,7 +98,7 @@ def test_each_whole_checkpoint_is_converted_once_and_one_alert_is_sent(server, s
                 # A sweep of the whole root that has nothing left to do.
                 settled = f"soak: {len(staying)} unchanged, 1 skipped|soak: 1 skipped, {len(staying)} unchanged"
                 start = len(log.read_text())
-                eventually(lambda: re.search(settled, log.read_text()[start:]), 900)  # noqa: B023
+                eventually(lambda: re.search(settled, log.read_text()[start:]), PATIENCE_S)  # noqa: B023
 
     published = collections.Counter(
         one.path.removeprefix(f"/{s3.bucket}/models/").removesuffix(MANIFEST)
