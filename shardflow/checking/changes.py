@@ -57,7 +57,7 @@ class Diff:
 
 def diff(job: Diffing) -> Diff:
     tally = Tally()
-    sides = open_sides(job.source, job.other, job.hf, tally)
+    sides = open_sides(job.source, job.other, job.hf, tally, plain=True)
     rows = _rows(sides)
     for side in sides:
         check_replicas(side.checkpoint, side.discovered.root, optimizer=False)

@@ -14,7 +14,9 @@ from shardflow.checking.report import Difference, Tally
 from shardflow.checkpoint.model import Checkpoint, Tensor
 from shardflow.conversion import stages
 from shardflow.conversion.combining import combined
+from shardflow.conversion.dequantizing import dequantized, find_quantized
 from shardflow.conversion.exported import expected_in
+from shardflow.conversion.model_config import saved_config
 from shardflow.conversion.replicas import differing_replicas
 from shardflow.conversion.retyping import for_reshape
 from shardflow.errors import CheckpointError, UsageError
@@ -52,6 +54,8 @@ class Opened:
     exported_dtype: Callable[[Tensor], str] | None = None
     #: The LoRA adapters that the export on the other side wrote beside its model.
     adapters: Sequence[Adapter] = ()
+    #: What the result calls this side, where its `model` is more than the checkpoint at `url`.
+    title: str = ""
 
     @property
     def url(self) -> str:
@@ -67,8 +71,9 @@ class Opened:
 
 
 def open_sides(
-    source: Source, other: Source, hf: str | None, tally: Tally, base: str | None = None
+    source: Source, other: Source, hf: str | None, tally: Tally, base: str | None = None, plain: bool = False
 ) -> tuple[Opened, Opened]:
+    """With `plain`, each side's `model` has the weights that its FP8 or MXFP4 codes stand for."""
     found = [stages.discover(side) for side in (source, other)]
     manifests = [_manifest_of(side) for side in found]
     derived = _derived(found, manifests)
@@ -83,16 +88,26 @@ def open_sides(
         if made.source.tag != original.discovered.found.tag:
             tally.notes.append(f"{result.url} was made from the tag {made.source.tag!r}.")
         if result.is_export:
+            made = msgspec.structs.replace(made, options=made.options | {"quantize": None}) if plain else made
             _follow_export(original, result, made, hf, tally, base)
         elif made.options.get("dtype"):
             retyped = for_reshape(original.checkpoint, recorded_options(made, Reshape), original.discovered.root)
             original.model = retyped.checkpoint
+    for side in sides if plain else ():
+        _dequantize(side, tally)
     made = None if derived is None else manifests[derived]
     if made and not _is_export(made):
         into_one_naming(sides, hf or recorded_options(made, Reshape).hf, tally)
     elif not (made and made.options.get("hf")):
         into_one_naming(sides, hf, tally)
     return sides[0], sides[1]
+
+
+def _dequantize(side: Opened, tally: Tally) -> None:
+    config = saved_config(side.checkpoint, side.discovered.root)
+    if weights := find_quantized(side.model, config):
+        side.model = dequantized(side.model, weights, config, "float32", [])
+        tally.notes.append(f"{counted(len(weights), 'weight')} of {side.url} had to be dequantized.")
 
 
 def _manifest_of(side: stages.Discovered) -> Manifest | None:

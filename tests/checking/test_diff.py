@@ -14,6 +14,7 @@ from shardflow.cli.diff import show
 from shardflow.conversion import stages
 from tests.support import cases, damage, dcp
 from tests.support.cases import optimizer_file, root_of
+from tests.support.hub import save_model
 
 CASE = "z3_bf16_dp3_frozen_buffers"
 INF, NAN = torch.inf, torch.nan
@@ -100,6 +101,18 @@ def test_another_model_and_a_damaged_file_are_refused(tmp_path):
     damage.flip_largest_record(optimizer_file(tag, 1))
     with pytest.raises(shardflow.CheckpointError, match="CRC32"):
         shardflow.inspect(root, stats=True)
+
+
+def test_quantized_weights_are_compared_by_their_values(tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight"
+    weight = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+    source, fp8 = save_model(tmp_path / "source", {name: weight}, {"model_type": "any"}), tmp_path / "fp8"
+    shardflow.export(source, fp8, quantize="fp8")
+    stored = cases.load_folder(fp8)
+    rounded = stored[name].float() * stored[f"{name}_scale_inv"].repeat_interleave(128, 0)
+    for other in (source, saved(tmp_path, "unrelated", **{name: weight})):
+        (change,) = shardflow.diff(other, fp8).tensors
+        assert_measures(change, [weight], [rounded])
 
 
 def test_the_command_lists_the_largest_first_and_exits_with_0(tmp_path, cli, capsys):
