@@ -33,7 +33,7 @@ def open_average(source: Source, other: Source, hf: str | None, tally: Tally) ->
         if known := [url for url in urls if is_within(url, place.rstrip("/"))]:
             first = Source(known[0], replace(source.reading, tag=None), named.options)
             sides = _open(made, first, replace(result, reading=Reading()), hf, tally)
-            tally.notes.append(f"The mean of {some(urls, 20)} was computed again, and compared with {sides[1].url}.")
+            sides[0].title = f"[the mean of {some(urls)}]"
             return sides if named is source else sides[::-1]
         tally.notes.append(f"{result.url} is compared as it is. It is the mean of {some(urls, 20)}.")
     return None

@@ -38,7 +38,7 @@ def _verify_checkpoints(check: Check, other: Source) -> Verification:
     counts = _compare_sides(sides, check, tally)
     for sources in _other_engines(sides, tally):
         counts.update(_compare_sides(open_sides(sources[0], sources[1], None, tally), check, tally))
-    urls = sides[0].url, sides[1].url
+    urls = sides[0].title or sides[0].url, sides[1].title or sides[1].url
     return tally.conclude(*urls, tensors=counts["tensors"], files=counts["files"], size=counts["size"])
 
 

@@ -13,7 +13,7 @@ from shardflow.text import counted
 _HEAD = re.compile(r"(.+\.)?(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(r"(.+\.)?(embed_tokens|wte|word_embeddings|embed_in)\.weight")
 _OTHER_NAMES = "If only their names differ, pass --hf auto or --rename. To do without a tensor, pass --exclude."
-_OTHER_ROWS = "If the extra rows only pad a vocabulary, give its real size with --vocab-size."
+_OTHER_ROWS = "If a training checkpoint pads its vocabulary, give the real size with --vocab-size."
 
 
 def counterparts(sources: Sequence[tuple[str, Exported]]) -> dict[str, list[Tensor]]:

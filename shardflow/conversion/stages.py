@@ -84,7 +84,7 @@ def partition(job: Job, validated: Validated, writes_config: bool = False) -> Pa
     output = lay_out(made.model, replace(discovered.found, root=joined.root), job.source, job.target, made.export)
     made.pass_on_reasons(joined)
     output.notes[:0] = made.notes
-    output.warnings[:0] = [*(text for one in joined.members for text in one.checkpoint.warnings), *made.warnings]
+    output.warnings[:0] = [*dict.fromkeys(w for one in joined.members for w in one.checkpoint.warnings), *made.warnings]
     tags = other_engines(discovered.found, discovered.given, job.source.reading.tag)
     engines = [checkpoint, *add_engines(output, checkpoint, discovered.root, tags, job.source, job.target)]
     settle(engines, output, job.target, discovered.given, discovered.root, joined.layouts(output.layout))
