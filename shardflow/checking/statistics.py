@@ -1,4 +1,6 @@
-"""Norms, ranges and counts of tensors and of their changes, computed in float64 while the tensors stream.
+"""Norms, ranges and counts of tensors and of their changes, computed while the tensors stream.
+
+The arithmetic is float64's, except that the changes in a whole block of 16-bit values are worked out in float32.
 
 A tensor is always cut into the same blocks, and the blocks' sums are added exactly. So no result depends on the
 memory, on the number of workers, or on the order in which the blocks arrive.
@@ -27,6 +29,7 @@ from shardflow.transfer.reading.scanning import Looking, Row, Side, bytes_in, sc
 
 #: So few elements that a block stays in the processor's cache, and so many that threads seldom wait for the GIL.
 _BLOCK = 1 << 17
+_ROW = 2048
 #: From a disk, larger windows only cost page faults and cache misses.
 _LOCAL_WINDOW_BYTES = 4 * MIB
 _kept = threading.local()
@@ -86,18 +89,18 @@ def square_root(value: Fraction) -> float | None:
 
 
 def spreads(side: Side, rows: Sequence[Row], memory: int, workers: int | None) -> list[Spread]:
-    return _totals([side], rows, Spread, _spread, memory, workers)
+    return _totals([side], rows, Spread, _spread_of, memory, workers)
 
 
 def movements(sides: Sequence[Side], rows: Sequence[Row], memory: int, workers: int | None) -> list[Movement]:
-    return _totals(sides, rows, Movement, _movement, memory, workers)
+    return _totals(sides, rows, Movement, _movement_of, memory, workers)
 
 
 def _totals(
     sides: Sequence[Side],
     rows: Sequence[Row],
     empty: type[Total],
-    of_block: Callable[..., Total],
+    of_block: Callable[[list[Buffer], list[str]], Total],
     memory: int,
     workers: int | None,
 ) -> list[Total]:
@@ -114,9 +117,9 @@ def _totals(
     return [totals[index][0] if index in totals else empty() for index in range(len(rows))]
 
 
-def _of_bytes(of_block: Callable[..., Total], row: Row, start: int, data: list[Buffer]) -> Total:
+def _of_bytes(of_block: Callable[[list[Buffer], list[str]], Total], row: Row, start: int, data: list[Buffer]) -> Total:
     with np.errstate(all="ignore"):
-        return of_block(*(values_of(bits, one.dtype) for bits, one in zip(data, row.tensors, strict=True)))
+        return of_block(data, [tensor.dtype for tensor in row.tensors])
 
 
 def _widened(values: Values) -> Values:
@@ -128,15 +131,26 @@ def _widened(values: Values) -> Values:
     return wide
 
 
+def _dot(wide: Values) -> float:
+    """BLAS is several times as fast as numpy here. It gets short rows, since it shares long ones among its threads."""
+    whole = wide.size - wide.size % _ROW
+    rows, rest = wide[:whole].reshape(-1, 1, _ROW), wide[whole:]
+    return float((rows @ rows.swapaxes(1, 2)).sum(dtype=np.float64)) + float(rest @ rest)
+
+
 def _sum_of_squares(wide: Values) -> Fraction | None:
-    """None if a value is not finite. `np.dot` would not do, since BLAS adds in an order that depends on its threads."""
-    total = float(np.einsum("i,i->", wide, wide))
+    """None if a value is not finite."""
+    total = _dot(wide)
     if 1e-280 < total < math.inf or not wide.any():
         return Fraction(total)
     if not math.isfinite(largest := float(np.abs(wide).max())):
         return None
     scaled = wide / largest  # The squares of float64 values can leave float64's range.
-    return Fraction(float(np.einsum("i,i->", scaled, scaled))) * Fraction(largest) ** 2
+    return Fraction(_dot(scaled)) * Fraction(largest) ** 2
+
+
+def _spread_of(data: list[Buffer], dtypes: list[str]) -> Spread:
+    return _spread(values_of(data[0], dtypes[0]))
 
 
 def _spread(values: Values) -> Spread:
@@ -151,6 +165,19 @@ def _spread(values: Values) -> Spread:
     exact = values if values.dtype.kind in "iu" or values.dtype == np.float32 else wide
     # Adding zero turns -0.0 into 0.0, either of which may be a block's extreme.
     return Spread(squares, exact.min().item() + 0, exact.max().item() + 0, int(np.count_nonzero(wide == 0)))
+
+
+def _movement_of(data: list[Buffer], dtypes: list[str]) -> Movement:
+    """16-bit values take half the time in float32, unless their squares leave its range."""
+    if data[0].size == 2 * _BLOCK and all(dtype in ("bfloat16", "float16") for dtype in dtypes):
+        old, new = (values.astype(np.float32, copy=False) for values in map(values_of, data, dtypes))
+        squares, changed = _dot(old), int(np.count_nonzero(old != new))
+        change = np.subtract(new, old, out=new)
+        change_squares = _dot(change)
+        if 1e-25 < squares < math.inf and (1e-25 < change_squares < math.inf or not changed):
+            largest = max(float(change.max()), -float(change.min()))
+            return Movement(Fraction(squares), Fraction(change_squares), largest, changed)
+    return _movement(*map(values_of, data, dtypes))
 
 
 def _movement(old: Values, new: Values) -> Movement:

@@ -103,6 +103,16 @@ def test_another_model_and_a_damaged_file_are_refused(tmp_path):
         shardflow.inspect(root, stats=True)
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 1), *((torch.bfloat16, n) for n in (1, 1e-24, 1e30))])
+def test_16_bit_tensors_of_any_size_are_measured_to_seven_digits(dtype, size, tmp_path):
+    old, new = (torch.randn(2, 140_001, generator=torch.Generator().manual_seed(0)) * size).to(dtype)
+    (change,) = shardflow.diff(saved(tmp_path, "old", w=old), saved(tmp_path, "new", w=new)).tensors
+    moved = new.double() - old.double()
+    assert change.relative_change == pytest.approx((moved.norm() / old.double().norm()).item(), rel=2e-7)
+    assert change.largest_change == pytest.approx(moved.abs().max().item(), rel=2e-7, abs=0)
+    assert change.changed_elements == moved.count_nonzero().item()
+
+
 def test_quantized_weights_are_compared_by_their_values(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
     weight = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
