@@ -20,7 +20,7 @@ from shardflow.transforms.operations import find_operation
 
 #: The most elements in one call's result and inputs. Its temporary arrays then stay in the processor's cache, and are
 #: too small to budget.
-_ELEMENTS_AT_ONCE = 1 << 18
+_ELEMENTS_AT_ONCE = 1 << 19
 
 
 def compute(computation: Computation, operands: Sequence[tuple[Operand, Buffer]], target: NDArray[Any]) -> float:
