@@ -38,8 +38,8 @@ def find_quantized(checkpoint: Checkpoint, config: Mapping[str, Any]) -> list[Qu
     There are none in a model of another method, such as GPTQ, or one with FP8 scales that are not those of blocks.
     """
     settings, tensors = quantization_of(config), checkpoint.state_dict()
-    method = settings.get("quant_method")
-    if method not in (None, "fp8", "mxfp4"):
+    method = str(settings.get("quant_method") or "").lower()
+    if method not in ("", "fp8", "mxfp4"):
         return []
     found = []
     for name, tensor in tensors.items():

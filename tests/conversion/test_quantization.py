@@ -15,8 +15,10 @@ from safetensors.torch import load_file
 
 import shardflow
 from shardflow.checkpoint.casting import values_of
+from tests.support import kills
 from tests.support.cases import assert_same_bits, files_in, load_folder
 from tests.support.hub import REPORTED, TORCH_NATIVE, config_in, save_model
+from tests.support.orchestration import dask_cluster
 
 CASE = TORCH_NATIVE / "qwen3_moe_fp8_block"
 NAME = "model.layers.0.mlp.up_proj.weight"
@@ -262,3 +264,26 @@ def test_verify_notices_a_changed_scale(tmp_path):
     tensors[SCALES][1, 2] *= 2
     with pytest.raises(shardflow.CheckpointError, match=rf"{NAME}.*values differ"):
         shardflow.verify(save_model(source, tensors, FP8), tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_a_killed_quantization_resumes_and_still_reports_its_largest_error(tmp_path):
+    source = save_model(tmp_path / "source", {NAME: normal(1024, 256) / torch.arange(1, 1025)[:, None]}, {"a": 1})
+    wanted = shardflow.export(source, tmp_path / "wanted", quantize="fp8")
+    options = {"quantize": "fp8", "memory": "32KiB", "workers": 1}
+    assert kills.outcome_of(kills.start("export", source, tmp_path / "out", options, 12, ["put_part"])) == "killed"
+    resumed = shardflow.export(source, tmp_path / "out", quantize="fp8")
+    assert (resumed.units_resumed > 0, resumed.notes) == (True, wanted.notes)
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "wanted")
+
+
+@pytest.mark.slow
+def test_dask_dequantizes_and_quantizes_to_the_same_bytes(server, tmp_path):
+    options = {"dtype": "bf16", "quantize": "fp8"}
+    wanted = shardflow.export(CASE / "checkpoint", tmp_path / "wanted", prefect=False, **options)
+    places = {"source": CASE / "checkpoint", "destination": tmp_path / "out"}
+    with dask_cluster(tmp_path, 1) as (address, _, _):
+        assert shardflow.run({"flow": "export"} | places | options, dask_scheduler=address).notes == wanted.notes
+        moved = shardflow.run({"flow": "diff"} | places, dask_scheduler=address)
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "wanted")
+    assert moved.tensors == shardflow.diff(**places, prefect=False).tensors
