@@ -46,7 +46,7 @@ class Average(Export):
     weights: Checked[str | Sequence[float] | None, tuple[int, ...]] = option(
         default=None,
         help="A weight for each source, oldest first with --last. They are divided by their sum.",
-        check=lambda values: () if values is None else _whole_weights(values),
+        check=lambda values: () if values is None or values == () else _whole_weights(values),
         metavar="1,3",
     )
 

@@ -288,3 +288,13 @@ def test_a_config_runs_on_dask(server, tmp_path):
     with dask_cluster(tmp_path, 1) as (address, _, _):
         assert shardflow.run(config | {"memory": "256KiB"}, dask_scheduler=address).flow_run.startswith("average")
     assert_same_bits(load_folder(tmp_path / "out"), mean([small(0), small(1)], [1, 3]))
+
+
+@pytest.mark.slow
+def test_the_function_runs_as_a_flow_and_the_flow_can_be_called(server, tmp_path):
+    from shardflow.flows.average import average
+
+    sources = [saved(tmp_path / "run" / f"step-{seed}", small(seed)) for seed in (0, 1)]
+    assert shardflow.average(sources, tmp_path / "out", weights="1,1").flow_run == "average run/step-1"
+    assert average(tmp_path / "run", tmp_path / "out", last=2).status == "unchanged"
+    assert_same_bits(load_folder(tmp_path / "out"), mean([small(0), small(1)]))
