@@ -117,6 +117,21 @@ def _round_to_upper_half(values: NDArray[Any], target: NDArray[Any]) -> None:
         target[nans] = bits[nans] >> 16 & 0x8000 | 0x7FC0
 
 
+def upper_halves(values: NDArray[Any]) -> NDArray[Any]:
+    """Round float32 values to bfloat16 as a cast does, but faster: they are overwritten, and nothing is checked.
+
+    An overflow gives infinity. A NaN stays one only if its lower half is zero, as it is where it came from a bfloat16
+    or from arithmetic on numbers.
+    """
+    bits = values.view(np.uint32)
+    odd = bits >> 16
+    odd &= 1
+    bits += odd
+    bits += 0x7FFF
+    bits >>= 16
+    return bits.astype(np.uint16)
+
+
 def _round_to_half(values: NDArray[Any], target: NDArray[Any]) -> None:
     """For values in float16's range, several times as fast as numpy's own cast.
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardflow.checkpoint.boxes import Bounds
-from shardflow.checkpoint.casting import Rounded, cast_into, values_of
+from shardflow.checkpoint.casting import Rounded, all_finite, cast_into, upper_halves, values_of
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.pieces import Derived
 
@@ -74,9 +74,11 @@ def _sums(piece: Derived, inputs: Sequence[NDArray[Any]]) -> Iterator[tuple[tupl
     left = _on_grid(left, 1, piece.setting("scale"))
     for columns in _slices(weight.shape[1], _TILE[1]):
         band = _on_grid(right[:, columns], 0)
+        has_zeros = not (left.all() and band.all())
         for rows in _slices(weight.shape[0], _TILE[0]):
             total = (left[rows] @ band).astype(_working_type(piece), copy=False)
-            total += 0  # The sign of a zero is all that the order could still change.
+            if has_zeros:  # The sign of a sum of zeros is all that could still depend on the library.
+                total += 0
             total += values_of(weight[rows, columns], piece.inputs[0].dtype)
             yield (rows, columns), total
 
@@ -109,11 +111,16 @@ def merge(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> Rounde
     """
     dtype = piece.setting("result")
     result = np.empty(inputs[0].shape, f"u{itemsize(dtype)}")
+    is_narrow = dtype == piece.inputs[0].dtype == "bfloat16"
+    is_narrow &= all(all_finite(bits, one.dtype) for bits, one in zip(inputs[1:], piece.inputs[1:], strict=True))
     with _blas.held():
         for place, total in _sums(piece, inputs):
             if len(inputs) > 3:
                 total *= _values(piece, inputs, 3)[place[1]]
-            cast_into(total, _working_type(piece), result[place], dtype)
+            if is_narrow:
+                result[place] = upper_halves(total)
+            else:
+                cast_into(total, _working_type(piece), result[place], dtype)
     return Rounded(result)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardflow.checkpoint.boxes import Bounds
-from shardflow.checkpoint.casting import Rounded, values_of
+from shardflow.checkpoint.casting import Rounded, upper_halves, values_of
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.pieces import Derived
 
@@ -38,7 +38,7 @@ def mean(piece: Derived, box: Bounds, inputs: Sequence[NDArray[Any]]) -> NDArray
     if sum(weights) != scale:
         total /= sum(weights) / scale
     if working is np.float32 and {piece.setting("result"), *(one.dtype for one in piece.inputs)} == {"bfloat16"}:
-        return Rounded(_upper_halves(total).reshape(inputs[0].shape))
+        return Rounded(upper_halves(total).reshape(inputs[0].shape))
     return total.reshape(inputs[0].shape)
 
 
@@ -46,20 +46,6 @@ def _term(bits: NDArray[Any], dtype: str, factor: float, working: type[np.floati
     values = values_of(bits, dtype).astype(working, copy=dtype != "bfloat16")  # bfloat16's values are a copy already.
     values *= factor
     return values
-
-
-def _upper_halves(total: NDArray[Any]) -> NDArray[Any]:
-    """Round a mean of bfloat16 values in place, to the nearest and to the even one of two.
-
-    It needs none of a cast's checks: it cannot overflow, and the lower half of a NaN is zero, so it stays a NaN.
-    """
-    bits = total.view(np.uint32)
-    odd = bits >> 16
-    odd &= 1
-    bits += odd
-    bits += 0x7FFF
-    bits >>= 16
-    return bits.astype(np.uint16)
 
 
 def has_same_infinities(piece: Derived, inputs: Sequence[NDArray[Any]]) -> bool:

@@ -258,6 +258,15 @@ def test_the_product_does_not_depend_on_the_order_of_its_terms(tmp_path):
     assert files_in(tmp_path / "first") == files_in(tmp_path / "reversed")
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_nan_with_every_bit_set_is_not_rounded_away(side, tmp_path):
+    sources = large_pair(tmp_path)[:2]
+    (path,) = sources[side].glob("*.safetensors")
+    edit_tensors(path, lambda tensors: next(iter(tensors.values())).view(torch.int32)[5, 5].fill_(-1))
+    with pytest.raises(shardflow.CheckpointError, match=f"{UP}.weight gives NaN"):
+        merge(*sources, tmp_path / "out")
+
+
 def test_a_merge_is_quantized_in_the_same_pass(tmp_path):
     adapter, base, _ = large_pair(tmp_path)
     merge(adapter, base, tmp_path / "plain")
