@@ -181,12 +181,13 @@ function drawBand({ across, down, cell }, first, count, width, room, shareOf) {
     pen.fillStyle = style.getPropertyValue(marked ? "--problem" : "--faint");
     pen.fillText(text, x, y);
   };
-  // A straggler always has a label, and the regular ones make way for it.
+  // Stragglers get labels first, as far as there is room, and the regular ones make way for them.
   const labelled = (axis, from, to, every) => {
     const all = Array.from({ length: to - from }, (_, index) => from + index);
     const marked = all.filter((index) => axis.marked[index]);
     const regular = all.filter((index) => (index - from) % every === 0 && marked.every((other) => Math.abs(other - index) >= every));
-    return [...regular, ...marked.filter((index, n) => n === 0 || index - marked[n - 1] >= every / 2)];
+    const spaced = marked.reduce((kept, index) => (index - kept.at(-1) < every ? kept : [...kept, index]), []);
+    return [...regular, ...spaced];
   };
   [pen.textBaseline, pen.textAlign] = ["middle", "right"];
   for (const y of labelled(down, 0, rows, Math.ceil(14 / cellHeight))) {

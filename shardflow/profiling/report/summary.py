@@ -25,8 +25,8 @@ def per_step(total: Figures, steps: int) -> list[float]:
 
 
 def blamed_ranks(report: Report) -> list[int]:
-    """The ranks that a cause names or that are stragglers, worst first."""
-    named = [rank for cause in report.causes for rank in cause.ranks]
+    """The ranks that a cause names or that are stragglers, worst first. A slow link is no rank's fault."""
+    named = [rank for cause in report.causes if cause.cause != "link" for rank in cause.ranks]
     return list(dict.fromkeys(named + [one.rank for one in report.stragglers]))
 
 
