@@ -102,7 +102,10 @@ class Trace:
         self.process = ""
         #: Add this to a time to get nanoseconds since 1970.
         self.origin_ns = 0
-        self.events_without_time = 0
+        #: How many events of each role were left out, since they have no usable time.
+        self.dropped: Counter[Role] = Counter()
+        #: When the profiler stopped, if the trace says so.
+        self.recording_end: int | None = None
         self.device = ""
         self.memory: Memory | None = None
         #: How many events were passed over, for each category that the reader does not know.
@@ -131,7 +134,7 @@ class Trace:
         """Add the events. Those that end before they start are only counted: that is how readers mark a bad time."""
         timed = rows.end >= rows.start
         if not timed.all():
-            self.events_without_time += int((~timed).sum())
+            self.dropped[role] += int((~timed).sum())
             rows = rows.only(timed)
         self.tables[role].add(rows)
 

@@ -149,6 +149,24 @@ def test_a_step_or_a_loader_of_an_impossible_duration_is_no_cause(tmp_path):
     assert ["impossible duration" in warning for warning in report.warnings] == [True, True]
 
 
+def test_a_last_step_that_outlasts_the_recording_is_no_stall(tmp_path):
+    script = busy().step(3, START + 300 * MS, START + 9000 * MS)
+    report = report_of(script.event("Trace", "PyTorch Profiler (0)", START, START + 400 * MS), tmp_path)
+    assert (report.per_step.step_ns, report.causes) == (100 * MS, [])
+    assert "impossible duration" in report.warnings[0]
+
+
+@pytest.mark.parametrize(("category", "name"), [("kernel", "gemm"), ("cpu_op", "aten::mm")])
+def test_zeroed_work_that_no_launch_places_is_no_stall(tmp_path, category, name):
+    script = Script()
+    for step in range(4):
+        start = START + step * 200 * MS
+        moment = start if step < 2 else 0
+        script.step(step, start, start + 200 * MS).event(category, name, moment, moment + 200 * MS)
+    report = report_of(script, tmp_path)
+    assert (report.causes, report.ranks[0].unreliable_steps[-2:]) == ([], [2, 3])
+
+
 def nsight_export(path):
     """Two processes with a GPU each, in the tables of `nsys export`. The second is 30 ms late in each of four steps."""
     with contextlib.closing(sqlite3.connect(path)) as database, database:

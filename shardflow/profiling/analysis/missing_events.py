@@ -39,6 +39,14 @@ class Missing(NamedTuple):
 
 
 def find_missing(trace: Trace, steps: Spans) -> Missing:
+    found = _launched_without_record(trace, steps)
+    work = (Role.KERNEL, Role.COMMUNICATION_KERNEL) if trace.has_kernels else (Role.OPERATOR, Role.HOST_CALL)
+    many = [role for role in work if trace.dropped[role] > _LEAST_SHARE * trace.tables[role].size]
+    # Work that lost its time may have run in any step, unless its launches show in which.
+    return found._replace(spans=steps) if sum(trace.dropped[role] for role in many) > 2 * found.launches else found
+
+
+def _launched_without_record(trace: Trace, steps: Spans) -> Missing:
     launching = trace.names_like(_LAUNCHES_A_KERNEL) if trace.tables[Role.LAUNCH].size else np.zeros(0, np.bool_)
     links, starts = [zeros(0)], [zeros(0)]
     for role in (Role.KERNEL, Role.COMMUNICATION_KERNEL):

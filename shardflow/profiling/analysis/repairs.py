@@ -20,12 +20,13 @@ _Ends = dict[tuple[int, int], int]
 
 def repair(trace: Trace) -> list[str]:
     """Repair the trace in place. Each sentence that is returned follows the file's name."""
-    return [*_drop_zeroed(trace), *_shorten_kernels(trace), *_shorten_steps(trace), *_drop_overlong_ranges(trace)]
+    repairs = _drop_zeroed, _shorten_kernels, _shorten_steps, _end_with_the_recording, _drop_overlong_ranges
+    return [sentence for one in repairs for sentence in one(trace)]
 
 
 def _drop_zeroed(trace: Trace) -> list[str]:
     """CUPTI writes 0 for a time that it could not collect. A trace may also simply begin at 0."""
-    zeroed = [table for table in trace.tables.values() if 0 in table.extent()[::2]]
+    zeroed = {role: table for role, table in trace.tables.items() if 0 in table.extent()[::2]}
     if not zeroed:
         return []
     first, last = FOREVER, 0
@@ -36,8 +37,10 @@ def _drop_zeroed(trace: Trace) -> list[str]:
     if first == FOREVER or first < min(_DAY_NS, max(_MINUTE_NS, 10 * int(last - first))):
         return []
     before = trace.size
-    for table in zeroed:
+    for role, table in zeroed.items():
+        size = table.size
         table.rewrite(lambda rows: rows.only(rows.start != 0))
+        trace.dropped[role] += size - table.size
     if not trace.size:
         raise Unreadable("has no usable times: its steps, kernels and operators all start at 0")
     dropped = before - trace.size
@@ -111,6 +114,28 @@ def _shorten_steps(trace: Trace) -> list[str]:
 
     trace.tables[Role.STEP].rewrite(mended)
     return [f"has {counted(len(ends), 'step')} of an impossible duration. Each was cut to end where the next starts"]
+
+
+def _end_with_the_recording(trace: Trace) -> list[str]:
+    """No later step shows that the last one is too long, but nothing on the host can outlast the profiler."""
+    if (end := trace.recording_end) is None:
+        return []
+
+    def outlasts(rows: Rows) -> Mask:
+        return (rows.start < end) & (rows.end >= end + 10 * _OVERLAP_NS)
+
+    steps, calls = trace.tables[Role.STEP], trace.tables[Role.HOST_CALL]
+    # If later steps follow, traces were joined, and the end is only that of the first.
+    if steps.whole().start.max(initial=0) >= end:
+        return []
+    found = []
+    if outlasts(steps.whole()).any():
+        steps.rewrite(lambda rows: rows._replace(end=np.where(outlasts(rows), end, rows.end)))
+        found.append("has a step of an impossible duration, which was cut to end with the recording")
+    if count := int(outlasts(calls.whole()).sum()):
+        calls.rewrite(lambda rows: rows.only(~outlasts(rows)))
+        found.append(f"has {counted(count, 'collective')} of an impossible duration, which had to be left out")
+    return found
 
 
 def _drop_overlong_ranges(trace: Trace) -> list[str]:

@@ -44,7 +44,7 @@ def read_traces(store: Store, file: Entry, patterns: Patterns) -> tuple[list[Tra
         traces = [read_paddle_json(events, patterns) if is_paddle else read_kineto(events, patterns)]
         if not traces[0].size and events.is_bare_list:
             raise NotATrace("is a JSON list with no events of torch's or Paddle's profiler")
-    damage.skipped += sum(trace.events_without_time for trace in traces)
+    damage.skipped += sum(trace.dropped.total() for trace in traces)
     if not any(trace.size for trace in traces):
         raise Unreadable(
             "is cut off before its first event" if damage.cut_off else "holds no steps, kernels or operators"

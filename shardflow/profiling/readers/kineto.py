@@ -137,6 +137,10 @@ class _Reader:
             elif event.name == "[memory]":
                 allocations.append(event)
         self._add_allocations(allocations)
+        if recordings := by_category.get("Trace"):
+            start = times.moments([event.ts for event in recordings])
+            end = int(times.ends(start, [event.dur for event in recordings]).max())
+            self.trace.recording_end = max(end, self.trace.recording_end or 0)
         for category, events in by_category.items():
             if category not in self._names:
                 decide = self._decider((category or "").lower())

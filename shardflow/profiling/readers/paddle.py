@@ -98,7 +98,7 @@ def read_paddle_json(events: JsonEvents, patterns: Patterns) -> Trace:
             given = event.args or _Arguments()
             start, end = times.to_ns(given.start_time[:-3]), times.to_ns(given.end_time[:-3])
             if start == times.UNKNOWN:
-                trace.events_without_time += 1
+                trace.dropped[Role.IGNORED] += 1
                 continue
             if not trace.process and isinstance(event.tid, str):
                 trace.process, trace.origin_ns = str(event.pid), max(times.to_ns(event.ts) - start, 0)
