@@ -31,7 +31,8 @@ _MAX_LAYOUT = 1 << 16
 
 def read_architecture(root: Store, args: Any, side_files: Sequence[Entry]) -> dict[str, Any]:
     """Return the saved `args`, or without them the settings in a config file beside the checkpoint."""
-    found = {key: value.name if isinstance(value, Global) else value for key, value in architecture_in(args).items()}
+    saved = architecture_in(args)
+    found: dict[str, Any] = {key: value.name if isinstance(value, Global) else value for key, value in saved.items()}
     configs = [file for file in side_files if posixpath.basename(file.path) in _CONFIGS]
     if not found and configs:
         found = _from_config(root, configs[0])
