@@ -54,6 +54,7 @@ def test_a_worker_converts_a_saved_checkpoint_once(api, s3, tmp_path):
     written = download(s3, "models")
     assert list(written) == ["gpt/global_step3/model.safetensors"]
     trained = {name: tensor.bfloat16() for name, tensor in expected("z2_bf16_dp3", "fp32").items()}
+    trained["lm_head.weight"] = trained["embedding.word_embeddings.weight"]  # They are tied.
     assert_same_bits(load(*written.values()), trained)
     assert again["state_type"] == "COMPLETED"
     assert len(api.runs_to(f"{roots['DESTINATION']}/gpt/global_step3")) == 1
