@@ -109,6 +109,7 @@ def test_equal_gpus_keep_their_order(tmp_path):
     for host in hosts_of(result):
         used = [rank.local_id for rank in result.placement.ranks if rank.host == host]
         assert used == list(range(len(used)))
+    assert list(dict.fromkeys(rank.host for rank in result.placement.ranks)) == hosts_of(result)
 
 
 def test_ordering_never_changes_the_cost():
@@ -120,6 +121,7 @@ def test_ordering_never_changes_the_cost():
         ordered = in_order(placement, slowness, hosts)
         assert problem.cost(ordered) == pytest.approx(problem.cost(placement))
         assert all((np.diff(ordered[islands[ordered] == island]) > 0).all() for island in range(6))
+        assert list(dict.fromkeys(hosts[ordered])) == [0, 1, 2]
 
 
 def test_a_shuffled_placement_of_the_first_release_is_still_finished(tmp_path, monkeypatch):
