@@ -25,7 +25,7 @@ def reading_on_the_cluster() -> Iterator[None]:
     """Without a cluster, the flow's own process reads."""
     context = FlowRunContext.get()
     cluster = cluster_of(context.task_runner) if context else None
-    token = readers.set(cluster and _Workers(cluster))
+    token = readers.set(_Workers(cluster) if cluster else None)
     try:
         yield
     finally:
