@@ -128,7 +128,7 @@ def _run(
 def _show(verb: str, result: Any) -> None:
     if verb in ("sweep", "post_training"):
         _show_outcomes(result)
-    elif verb in ("export", "reshape"):
+    elif verb in ("export", "reshape", "average"):
         convert.show_result(result)
     else:
         importlib.import_module(f"shardflow.cli.{verb}").show(result)
