@@ -28,7 +28,9 @@ def requested(config: Config, source: str | None, destination: str | None) -> tu
     """The flow to run, and its parameters."""
     verb, parameters = config.call()
     own = config.parameters
-    path = path_under(own.get("source"), source, "source") if source else ""
+    path = path_under(config.root, source, "source") if source else ""
+    if config.flow == "average":  # A new save only starts the run, which then takes the newest ones.
+        path = ""
     if config.sweep is not None and not destination:
         return verb, parameters | ({"only": path} if source else {})
     # Without a destination of its own, a source lands at its relative path, as in a sweep.

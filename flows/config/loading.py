@@ -48,6 +48,11 @@ class Config:
     dask_scheduler: str | None
     receivers: Receivers
 
+    @property
+    def root(self) -> Any:
+        """Its `source`, or the folder of an average with `last`. A caller's source must lie under it."""
+        return self.parameters["sources"][0] if self.parameters.get("last") else self.parameters.get("source")
+
     def call(self) -> tuple[str, Parameters]:
         """The flow that this config stands for, and its parameters."""
         return (self.flow, self.parameters) if self.sweep is None else _as_sweep(self.flow, self.parameters, self.sweep)

@@ -85,7 +85,7 @@ def _trigger(config: Config) -> Any:
     source = "event.payload.get('source')"
     if config.trigger.event == CHECKPOINT_SAVED:
         source = "event.resource.id"
-        if isinstance(root := config.parameters.get("source"), str):
+        if isinstance(root := config.root, str):
             spellings = {resource_id(root), absolute_path(root) if local_path(root) == root else root.rstrip("/")}
             patterns = [glob.escape(spelling) + below for spelling in sorted(spellings) for below in ("", "/*")]
             match = {"prefect.resource.id": patterns} | match

@@ -298,3 +298,14 @@ def test_the_function_runs_as_a_flow_and_the_flow_can_be_called(server, tmp_path
     assert shardflow.average(sources, tmp_path / "out", weights="1,1").flow_run == "average run/step-1"
     assert average(tmp_path / "run", tmp_path / "out", last=2).status == "unchanged"
     assert_same_bits(load_folder(tmp_path / "out"), mean([small(0), small(1)]))
+
+
+def test_a_served_config_is_started_by_a_save_under_its_root_and_by_no_other(tmp_path):
+    from shardflow.flows.config.loading import load
+    from shardflow.flows.deployment import requested
+
+    config = load({"flow": "average", "sources": tmp_path / "run", "destination": "out", "last": 3, "trigger": True})
+    wanted = {"sources": (str(tmp_path / "run"),), "destination": "out", "last": 3}
+    assert requested(config, str(tmp_path / "run" / "step-9"), None) == ("average", wanted)
+    with pytest.raises(UsageError, match="is not under"):
+        requested(config, str(tmp_path / "other" / "step-9"), None)
