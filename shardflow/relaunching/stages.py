@@ -1,4 +1,8 @@
-"""The stages of a relaunch. All is decided, and may be refused, before the first byte is written."""
+"""The stages of a relaunch. All is decided, and may be refused, before the first byte is written.
+
+The launch files are written last. With `--overwrite`, the old ones are removed only once the new checkpoint has been
+written and checked, just before the old checkpoint is.
+"""
 
 import dataclasses
 import logging

@@ -1,4 +1,8 @@
-"""The six trainer classes. Their fields have the names that `paddle.framework.TrainerDesc` gives them."""
+"""The six trainer classes. Their fields have the names that `paddle.framework.TrainerDesc` gives them.
+
+As in Paddle, a field that is set is written even if it has its default value, and the other fields are left out.
+Settings that Paddle accepts by mistake are refused too, such as zero threads, stage 9 of 4, or a string for a list.
+"""
 
 import os
 from typing import Annotated, Any, Literal, Self

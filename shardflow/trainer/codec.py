@@ -27,7 +27,7 @@ def to_bytes(trainer: Trainer) -> bytes:
 
 
 def to_text(trainer: Trainer) -> str:
-    """An embedded program is opaque, so it stands as one escaped string."""
+    """An embedded program stands as one escaped string. Paddle's own text spells it out, and cannot be read back."""
     return text_format.MessageToString(_to_message(trainer), as_utf8=True)
 
 

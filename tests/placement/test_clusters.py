@@ -9,6 +9,7 @@ import shardflow
 from shardflow.placement import inputs
 from shardflow.placement.cluster.files import parse_free_devices, read_cluster
 from tests.support.clusters import CASES, RATES, cluster_file
+from tests.support.paths import ROOT
 
 TOPOLOGY = """$ nvidia-smi topo -m
 \t\x1b[4mGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\x1b[0m
@@ -166,3 +167,17 @@ def test_paddles_form_has_directed_links_and_a_default_for_missing_ones(large, t
 def test_a_fault_in_paddles_form_is_named(part, changes, message, tmp_path):
     with pytest.raises(shardflow.PlacementError, match=message):
         read(paddle_file(tmp_path, lambda machines: machines[1][part][1].update(changes)))
+
+
+def test_the_commented_example_means_what_its_comments_say():
+    cluster = read(ROOT / "configs" / "clusters" / "racks.yaml")
+    names = gpus(cluster)
+    assert len(names) == 3 * 8 + 4 + 4
+    pairs = {
+        ("gpu01:0", "gpu01:1"): 300,
+        ("gpu01:0", "gpu07:0"): 25,
+        ("gpu01:0", "gpu08:0"): 12.5,
+        ("small:0", "small:1"): 4 * 25,
+        ("small:0", "small:2"): 14,
+    }
+    assert {(one, other): rates(cluster)[names.index(one)][names.index(other)] for one, other in pairs} == pairs

@@ -1,4 +1,8 @@
-"""Paddle's cluster file: machines, each with its devices and its directed links."""
+"""Paddle's cluster file: machines, each with its devices and its directed links.
+
+As in Paddle, only links between two accelerators count, and a pair without a link gets a default bandwidth. Beyond
+Paddle's keys, a machine may have `busy`, the GPUs that the job may not take.
+"""
 
 import functools
 from typing import Annotated, Any, Literal

@@ -1,4 +1,7 @@
-"""The short cluster file: hosts, their GPUs, and a few bandwidths."""
+"""The short cluster file: hosts, their GPUs, and a few bandwidths.
+
+`configs/clusters/racks.yaml` explains every key.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal

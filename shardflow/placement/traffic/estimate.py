@@ -1,4 +1,16 @@
-"""The traffic of one optimizer step, estimated from a checkpoint's topology and tensor sizes."""
+"""The traffic of one optimizer step, estimated from a checkpoint's topology and tensor sizes.
+
+Ranks are numbered with TP fastest, then DP, then PP. The traffic on each axis is:
+
+- DP: ZeRO stage 0 all-reduces the gradients. Stage 1 reduce-scatters them and all-gathers the weights. Stage 2
+  reduce-scatters for each micro-batch. Stage 3, and DCP, also all-gather twice for each micro-batch.
+- TP: four all-reduces of the activations in each layer.
+- PP: the activations forward, and their gradients back.
+- EP: four all-to-alls of the activations in each expert layer. An expert's gradients go only to its copies.
+
+The activations are samples x sequence length x hidden size. The length is `--sequence-length`, or else the run's
+`seq_length`, or else 2,048.
+"""
 
 import re
 from collections import Counter

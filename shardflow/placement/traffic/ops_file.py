@@ -1,4 +1,8 @@
-"""The traffic of a file that lists each rank's ops."""
+"""The traffic of a file that lists each rank's ops.
+
+`_File` and `_Entry` list the keys. An op's `type` is a name of Paddle 2 (`c_allreduce_sum`), Paddle 3
+(`pd_op.all_gather`) or torch (`reduce_scatter_tensor`, `c10d::allreduce_`). Its `group` defaults to all ranks.
+"""
 
 import math
 from collections.abc import Mapping

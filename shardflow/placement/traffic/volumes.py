@@ -1,4 +1,20 @@
-"""How many bytes an op makes a rank send, and to whom."""
+"""How many bytes an op makes a rank send, and to whom.
+
+For an input of B bytes in a group of n ranks, each rank sends:
+
+    Op              --volumes ring                          --volumes paddle
+    all-reduce      2B(n-1)/n to the next rank              2B to each other rank
+    all-gather      B(n-1) to the next rank                 B to each other rank
+    reduce-scatter  B(n-1)/n to the next rank               nothing
+    all-to-all      B/n to each other rank                  nothing
+    broadcast       B to the next rank, unless it is root   the root: B to each other rank
+    reduce          all but the root: B to the next rank    all but the root: B to each other rank
+    gather          B to the root                           nothing
+    scatter         the root: B/n to each other rank        nothing
+    send            B to the peer                           B to the peer
+
+Receives and barriers send nothing. Paddle's mapper also counts nothing for the names in `_UNKNOWN_TO_PADDLE`.
+"""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,7 @@
-"""Estimates how far each rank's clock is ahead of the first rank's, from the calls that ranks make together."""
+"""Estimates how far each rank's clock is ahead of the first rank's, from the calls that ranks make together.
+
+An offset is the median difference between the ends of the collectives that two ranks share. Drift is not corrected.
+"""
 
 import heapq
 import itertools

@@ -1,4 +1,8 @@
-"""Decides which rank each trace file belongs to, and drops files that repeat another one."""
+"""Decides which rank each trace file belongs to, and drops files that repeat another one.
+
+The rank comes from the file's content, or else from its path. Files with neither are numbered in the order of their
+names, with a warning. Several files of one rank are consecutive windows of its run.
+"""
 
 import itertools
 import posixpath

@@ -2,6 +2,11 @@
 
 A kernel counts whole, in the step that launched it. VisualDL cannot read torch's traces, which have no ranges of
 Paddle's types: there, the kernels are told apart by name alone, and gloo's ranges stand for Communication ranges.
+
+In Paddle's traces, communication is the host's Communication ranges, the operators named allreduce, broadcast or rpc,
+the kernels under either, and nccl's kernels. So a host that blocks in a collective counts as communicating, and so does
+`broadcast_tensors`. A trace without device events has no computation. The total is a union over all steps, and not
+their sum. The reference is VisualDL 2.5.3.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""All ranks on one clock: each one's steps, activities, collectives and longest ranges, in bounded size."""
+"""All ranks on one clock: each one's steps, activities, collectives and longest ranges, in bounded size.
+
+The file is in Chrome's trace format, and holds no single kernels. To fit `MOST_EVENTS`, a run of short activities is
+drawn as the one that fills most of it, and the shortest collectives are left out.
+"""
 
 import gzip
 import json
