@@ -33,9 +33,10 @@ def printed_flags(result):
     return shlex.split(note.partition("and: ")[2])
 
 
-def assert_verifies(source, result):
+def assert_verifies(source, result, weights_only=False):
     """No tensor may lack a counterpart but random states, the Trainer's arguments, and copies of the masters."""
     skipped = [one.name for one in shardflow.verify(source, result).not_compared if one.tensor]
+    skipped = [name for name in skipped if not (weights_only and re.search("optim|^_extra_state", name))]
     assert [name for name in skipped if not re.match("weight/|model.safetensors|training_args|.*rng", name)] == []
 
 

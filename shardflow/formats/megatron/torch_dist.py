@@ -18,7 +18,7 @@ from shardflow.errors import CheckpointError, IncompleteCheckpointError, Unsuppo
 from shardflow.formats.megatron.architecture import read_architecture
 from shardflow.formats.megatron.buckets import MASTER, Bucket, Buffer, States, decode, joined_buffers
 from shardflow.formats.megatron.discovery import BACKEND, COMMON, Files
-from shardflow.formats.megatron.keys import Box, Shape
+from shardflow.formats.megatron.keys import EXTRA_STATE, Box, Shape
 from shardflow.formats.megatron.module_order import Ranks
 from shardflow.formats.megatron.proof import OptimizerError, Prover
 from shardflow.formats.megatron.saved import Saved
@@ -48,7 +48,9 @@ def read_torch_dist(checkpoint: Checkpoint, root: Store, files: Files, weights_o
         for key, item in metadata.items.items()
         if not weights_only or key == _COMMON_KEY or (item.dtype and not _OPTIMIZER.match(key))
     }
-    checkpoint.account.unopened = {key: bool(_OPTIMIZER.match(key)) for key in metadata.items if key not in items}
+    # Under their modules' keys, the many opaque objects would read like weights.
+    unopened = (EXTRA_STATE if EXTRA_STATE in key else key for key in metadata.items if key not in items)
+    checkpoint.account.unopened = {key: bool(_OPTIMIZER.match(key)) for key in unopened}
     by_path = Listing({file.path: file for file in files.listing.files.values()})
     archives = Archives(root, by_path, Metadata(items), checkpoint.sources)
     objects = {key: _value(key, archives, checkpoint) for key, item in items.items() if not item.dtype}

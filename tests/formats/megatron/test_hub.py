@@ -90,7 +90,7 @@ def test_a_saved_job_becomes_the_hub_s_folder_with_megatron_s_logits(case, tmp_p
     assert_same_bits(load_folder(tmp_path), load_file(CASES / case / "hf_expected.safetensors"))
     assert config_in(tmp_path)["model_type"] == json.loads((CASES / case / "hf_config.json").read_text())["model_type"]
     assert_logits(tmp_path, CASES / case)
-    assert_verifies(source, tmp_path)
+    assert_verifies(source, tmp_path, weights_only=True)
 
 
 @pytest.mark.parametrize(
