@@ -1,4 +1,12 @@
-"""`verify`: all that two checkpoints of any layout store, value by value."""
+"""`verify`: all that two checkpoints of any layout store, value by value.
+
+What only one side has is treated as follows:
+
+- An optimizer, or all training state, is listed as not compared. But an export that was written with an optimizer, and
+  has lost it, differs.
+- A single tensor of the training state is a difference, unless one side was converted from the other into another
+  format.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,8 @@
-"""Makes a folder's survey. It decides what is copied, what stays, what may go, and what has to be refused."""
+"""Makes a folder's survey. It decides what is copied, what stays, what may go, and what has to be refused.
+
+A file counts as already copied if an earlier migration's manifest lists it, and neither side's version has changed
+since. Otherwise both sides are read, because a size or an ETag is no checksum.
+"""
 
 import contextlib
 import posixpath

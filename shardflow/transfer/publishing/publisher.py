@@ -1,4 +1,9 @@
-"""The write stage. All that can fail is tried first. Only then does the older result go and the new one appear."""
+"""The write stage. All that can fail is tried first. Only then does the older result go and the new one appear.
+
+The older manifest and entry point, such as `latest` or the index, are removed first, and then the other older files.
+The new files are completed next, and the entry point and the manifest are written last. So a reader finds the old
+result, the new one, or none.
+"""
 
 import contextlib
 import logging
