@@ -5,7 +5,7 @@ import dataclasses
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from shardflow.checkpoint.file_names import MANIFEST_NAME
 from shardflow.errors import StorageError
@@ -21,6 +21,7 @@ from shardflow.threads import in_parallel
 
 #: The Trainer, Lightning and accelerate make a folder for each save, with DeepSpeed's tag folder inside it.
 _FOLDER_PER_SAVE = re.compile(r"checkpoint-\d+|.*\.ckpt")
+_WEIGHTS = re.compile(r"(?i)model|weights|final|best|last|ema|checkpoint|ckpt|\.safetensors$")
 _CONSTANT_TAGS = ("checkpoint", "pytorch_model", "weights", "dist_ckpt")
 _TRAINER_SIGNS = re.compile(r"trainer_state\.json|training_args\.bin|generation_config\.json|rng_state.*\.pth")
 _IGNORED = re.compile(r"\..*|tmp-.*|.*[.-]tmp|lost\+found|optimizer_\d+")
@@ -158,12 +159,8 @@ class _Finder:
             beside = above in runs or (is_result and above in holders)
             weights.is_export = beside and not self._is_one_save(path, "")
         taken = set(others)
-        for path in (path for path in free if taken.isdisjoint(_folders_above(path))):
-            for one in singles[path]:
-                one.is_export = path in runs and not NUMBERED_SAVE.search(one.name)
-                # A Trainer leaves its final weights in the run's folder, under a name that a library loads.
-                found += [one] * (path not in runs or not file_roles().is_entry_point(one.name))
-        return found
+        loose = (one for path in free if taken.isdisjoint(_folders_above(path)) for one in singles[path])
+        return found + list(_saves_among(loose, found))
 
     def _around(self, path: str, format: Format | None) -> Candidate | None:
         """The folder above loose files, where their format takes it for the checkpoint, as with NeMo AutoModel."""
@@ -228,6 +225,19 @@ class _Finder:
             candidate.pointers = [file for name, file in around.files.items() if name in file_roles().pointers]
             candidate.names |= around.files.keys()
         return candidate
+
+
+def _saves_among(files: Iterable[Candidate], checkpoints: list[Candidate]) -> Iterator[Candidate]:
+    """Beside other checkpoints a trainer keeps files of its own, such as verl's `data.pt`, so the name decides."""
+    beside = {posixpath.dirname(one.path) for one in checkpoints if one.path}
+    steps = {posixpath.dirname(one.path) for one in checkpoints if one.run[1]}
+    for file in files:
+        folder = posixpath.dirname(file.path)
+        if folder not in beside or NUMBERED_SAVE.search(file.name):
+            yield file
+        # A Trainer leaves its final weights in the run's folder, under a name that a library loads.
+        elif folder not in steps and _WEIGHTS.search(file.name) and not file_roles().is_entry_point(file.name):
+            yield dataclasses.replace(file, is_export=True)
 
 
 def _folders_above(path: str) -> list[str]:

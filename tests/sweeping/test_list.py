@@ -57,6 +57,18 @@ def test_a_quick_look_misses_no_absent_or_overwritten_file(kind, tmp_path):
     assert listed(tmp_path, "state") == {folder.name: "whole"}
 
 
+def test_a_trainer_s_other_files_are_no_checkpoints(tmp_path):
+    step, run = save("verl", tmp_path / "root" / "rl", 3), saves(tmp_path / "root" / "run", 1)[0].parent
+    for path in (step / "data.pt", run / "dataloader.pt", run / "training_args.bin"):
+        torch.save({"position": 7}, path)
+    for name in ("final.pt", "pytorch_model.bin"):
+        torch.save({"w": torch.ones(2)}, run / name)
+    assert listed(tmp_path, "state") == dict.fromkeys(
+        ["rl/global_step_3/actor", "run/global_step1", "run/final.pt"], "whole"
+    )
+    assert shardflow.validate(run, tag="latest").url == str(run / "global_step1")
+
+
 def test_damage_odd_names_and_steps_from_headers(cli, tmp_path):
     root = tmp_path / "root"
     damaged, best = saves(root / "run", 1, 2)
