@@ -17,6 +17,7 @@ from shardflow.errors import (
 )
 from shardflow.events import resource_id
 from shardflow.flows.runtime.base import verb_flow
+from shardflow.flows.runtime.server import is_overloaded
 from shardflow.flows.runtime.steps import (
     Parameters,
     check_parameters,
@@ -69,7 +70,7 @@ def post_training(options: PostTrainingOptions) -> Outcomes:
     result = Outcomes(options.source, place, tuple(outcomes), round(time.monotonic() - started, 3))
     causes = [None if one.name == "profile" else cause for one, cause in ends if one.status == "failed"]
     error = failure_of(result, "step", _kind_of(causes))
-    if isinstance(error, CheckpointError):
+    if isinstance(error, CheckpointError) or (error and all(map(is_overloaded, causes))):
         error.__cause__ = causes[0]
     if error is None and (busy := result.having("busy")):
         error = DestinationBusyError(busy[0].detail)

@@ -43,6 +43,13 @@ def connected() -> Iterator[None]:
         yield
 
 
+def is_overloaded(error: BaseException | None) -> bool:
+    """Whether the server put a request off even after the client's retries, as it does while SQLite is locked."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in (429, 503)
+    return isinstance(error, httpx.ReadTimeout) or (error is not None and is_overloaded(error.__cause__))
+
+
 def check_reachable() -> None:
     """Health alone is not enough: a server answers that without a password, and so do other programs."""
     current = settings.get_current_settings()  # Copied by hand, since `temporary_settings` takes 0.2 s.

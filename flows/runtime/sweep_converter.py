@@ -13,6 +13,7 @@ from shardflow.errors import (
 from shardflow.findings import Code
 from shardflow.flows.runtime.announcing import News
 from shardflow.flows.runtime.base import with_credentials
+from shardflow.flows.runtime.server import is_overloaded
 from shardflow.flows.runtime.steps import READING, Parameters, below, check_parameters, logged, run_step, steps_of
 from shardflow.flows.runtime.sweep_failures import FailureLog
 from shardflow.flows.runtime.sweep_targets import targets_of
@@ -102,6 +103,8 @@ class Converter:
             return _with(outcome, verdict), None
         due = [step for step in self._targets if not self._is_done(step, sighting)]
         outcome, error = run_step(name, self._verb, self._parameters_for(sighting))
+        if is_overloaded(error):  # That says nothing about the checkpoint, and the sweep comes back to it.
+            return _with(outcome, ("busy", "Prefect's server is too busy to take the run")), None
         if isinstance(error, IncompleteCheckpointError):
             cause = error.__cause__ if isinstance(error.__cause__, ShardflowError) else error
             return _with(outcome, self._policy.incomplete(candidate, cause.findings[0].message, outcome.detail)), None

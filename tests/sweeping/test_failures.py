@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import httpx
 import pytest
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 
@@ -136,6 +137,15 @@ def test_each_flow_remembers_damage_and_many_failures_share_an_alert(flow, flags
     assert [one["detail"] for one in hook.received][1:] == ["2 more checkpoints failed: global_step2, global_step1"]
     with pytest.raises(shardflow.ShardflowError, match="1 of 1 checkpoint failed"):
         sweep(tmp_path / "root", tmp_path / "out", flow=flow, flags=flags, only="global_step1")
+
+
+def test_a_locked_prefect_database_is_no_failure(server, hook, tmp_path, monkeypatch):
+    def refuse(*_):
+        httpx.Response(503, request=httpx.Request("POST", server.url)).raise_for_status()
+
+    saves(tmp_path / "root", 1)
+    monkeypatch.setattr("shardflow.flows.runtime.steps.run_flow", refuse)
+    assert (swept(tmp_path, on_failure=hook.url), hook.received) == ({"global_step1": "busy"}, [])
 
 
 def test_a_record_of_version_1_opens_and_any_other_counts_as_absent(tmp_path):
