@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import shardflow
 from tests.support import cases
 from tests.support.cases import assert_same_bits, edited, files_in, load_folder
-from tests.support.hub import REPORTED, config_in, download, save_model
+from tests.support.hub import REPORTED, config_in, download, download_files, save_model
 
 ONE = {"weight": torch.ones(2)}
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -167,7 +167,11 @@ def _chat(folder):
     ],
 )
 def test_a_model_from_the_hub_gives_the_same_outputs_in_its_own_library(name, use, tmp_path):
-    source = download(name, tmp_path / "source", "*.json", "*.txt", "*.md", "*.jinja", "model.safetensors")
+    if use is _chat:  # Not every mirror of the hub can list this repository.
+        files = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
+        source = download_files(name, tmp_path / "source", *files)
+    else:
+        source = download(name, tmp_path / "source", "*.json", "*.txt", "*.md", "*.jinja", "model.safetensors")
     result = shardflow.export(source, tmp_path / "out", max_shard_size="50MB")
     assert not result.warnings
     assert (tmp_path / "out" / "README.md").exists() == (source / "README.md").exists()
