@@ -14,8 +14,8 @@ logger = logging.getLogger("shardflow")
 
 #: Counting more would take longer than a few seconds, so the rest is estimated.
 _MOST_PIECES = 1_000_000
-#: Once this many show that the job has more than that, they are sample enough.
-_SAMPLED_PIECES = 100_000
+#: A sample of this many pieces and units is enough, if it shows that the job has more than that.
+_SAMPLED_PIECES, _SAMPLED_UNITS = 100_000, 16
 _LEAST_UNITS = 4
 
 
@@ -29,8 +29,9 @@ def preview(partitioned: Partitioned) -> Result:
             logger.warning(output.warnings[-1])
     cost, room = ReadCost(plan.layout, partitioned.root), Room.of(job.memory, plan.lanes)
     for counted, unit in enumerate(spread(len(plan.units))):
-        is_huge = cost.pieces > _SAMPLED_PIECES and cost.pieces * plan.size > _MOST_PIECES * cost.output
-        if (is_huge or cost.pieces > _MOST_PIECES) and counted >= _LEAST_UNITS:
+        is_sampled = cost.pieces > _SAMPLED_PIECES and counted >= _SAMPLED_UNITS
+        is_vast = cost.pieces * plan.size > _MOST_PIECES * cost.output
+        if (is_sampled and is_vast) or (cost.pieces > _MOST_PIECES and counted >= _LEAST_UNITS):
             break
         cost.add(plan.units[unit], room)
     estimated = cost.output < plan.size

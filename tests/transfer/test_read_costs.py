@@ -37,3 +37,9 @@ def test_a_vast_dry_run_is_estimated(wide, tmp_path, monkeypatch):
     assert (exact.estimated, estimate.estimated) == (False, True)
     assert estimate.read_bytes == pytest.approx(exact.read_bytes, rel=0.05)
     assert estimate.read_requests == pytest.approx(exact.read_requests, rel=0.3)
+
+
+def test_a_small_sample_ends_the_count_only_for_a_vast_job(wide, tmp_path, monkeypatch):
+    monkeypatch.setattr(preview, "_SAMPLED_PIECES", 100)
+    monkeypatch.setattr(preview, "_SAMPLED_UNITS", 2)
+    assert not shardflow.reshape(wide, tmp_path, dp=48, memory="1MiB", dry_run=True).estimated
