@@ -29,9 +29,10 @@ def scale(bench: Bench) -> None:
     usual, _ = dry_run("DP 1,024 to 768", "reshape", root, "--dp", "768")
     roomy, plan = dry_run("DP 1,024 to 768, --memory 16GB", "reshape", root, "--dp", "768", "--memory", "16GB")
     root = save_llama_405b(bench.scratch / "16384", 16_384)
-    _, export = dry_run("export from 16,384 ranks, --memory 16GB", "export", root, "--memory", "16GB")
+    widest, export = dry_run("export from 16,384 ranks, --memory 16GB", "export", root, "--memory", "16GB")
     seconds, mib = max(usual.wall_s, roomy.wall_s), max(usual.peak_mib, roomy.peak_mib)
     bench.target("a plan in under 60 s and 2 GiB", seconds < 60 and mib < 2048, f"{seconds:.0f} s, {mib:.0f} MiB")
+    bench.target("the export from 16,384 ranks planned in 60 s", widest.wall_s <= 60, f"{widest.wall_s:.0f} s")
     per_gb = plan["read_requests"] / plan["size"] * 1e9
     bench.target("at most 200 reads per GB", per_gb <= 200, f"{per_gb:.0f}")
     share = export["read_requests"] / (len(SHAPES) * 16_384)

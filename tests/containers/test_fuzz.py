@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save
 
 import shardflow
-from tests.support import cases
+from tests.support import cases, dcp
 from tests.support.cases import model_file, optimizer_file
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
@@ -127,6 +127,12 @@ def fuzz(source, path, mutate, folder, **reshape):
 def test_rank_files(case, pick, mutate, tmp_path):
     root, tag = cases.copy_of(case, tmp_path)
     fuzz(root, pick(tag), mutate, tmp_path, dp=3)
+
+
+def test_dcp_metadata(tmp_path):
+    weight, boxes = torch.arange(24.0).view(4, 6), [((0, 0), (1, 6)), ((1, 0), (3, 2)), ((1, 2), (3, 4))]
+    source = dcp.save_in_boxes(weight, boxes, tmp_path / "source")
+    fuzz(source, source / ".metadata", mutated, tmp_path, dp=2)
 
 
 @pytest.mark.parametrize("mutate", [in_the_zip, in_the_pickle, in_the_header])
