@@ -1,4 +1,8 @@
-"""Converts every checkpoint under a root that is whole, wanted and not converted yet."""
+"""Converts every checkpoint under a root that is whole, wanted and not converted yet.
+
+Two runs never convert one checkpoint twice: the first holds a lease in the destination, and the second finds that lease
+or the manifest.
+"""
 
 import dataclasses
 import logging

@@ -1,4 +1,9 @@
-"""Storage options that name Prefect blocks. Blocks are read as documents, so no integration needs installing."""
+"""Storage options that name Prefect blocks. Blocks are read as documents, so no integration needs installing.
+
+Options that are given beside `block` win over the block's. Of an AWS or MinIO block's client parameters,
+`endpoint_url`, `verify`, `verify_cert_path`, `use_ssl`, `api_version` and botocore's `config` are used, and any other
+is refused. A certificate must be at its path on every worker.
+"""
 
 import logging
 from collections.abc import Mapping

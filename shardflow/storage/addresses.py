@@ -1,4 +1,9 @@
-"""What a path or URL that a user wrote means. It needs only the standard library, since `notify` uses it."""
+"""What a path or URL that a user wrote means. It needs only the standard library, since `notify` uses it.
+
+file:///x, file://localhost/x, file:/x /x file://./x, file://~/x, file://name the path after `file://` file://folder/x
+the same if `folder` exists, and otherwise refused as another host s3:/bucket, simplecache::s3://bucket refused, unless
+a folder has that name
+"""
 
 import os
 import posixpath

@@ -1,4 +1,10 @@
-"""A run's own folder on a disk. Each change names a path through it, so taking it away makes those changes fail."""
+"""A run's own folder on a disk. Each change names a path through it, so taking it away makes those changes fail.
+
+The run that holds the lease makes `.shardflow/run-ID/`, and takes away the folders of earlier runs. A run that wakes up
+too late therefore fails in the system call itself. A file is removed by moving it into the folder. If it then proves to
+have changed, it is put back, after a kill by the next run. A small file that is replaced, such as `latest`, can only be
+compared just before the rename.
+"""
 
 import contextlib
 import errno

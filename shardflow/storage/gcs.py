@@ -2,6 +2,9 @@
 
 A part is an object of its own, whose token is its MD5. The service composes up to 32 objects into one and deletes
 them in the same request, so an upload consists of *pieces*: single parts, and runs of parts that were composed.
+
+A composed object has the storage class of its parts, so parts are uploaded in the final class. Publishing is one more
+compose, which never replaces a file. Reads and changes are tied to an object's generation.
 """
 
 import contextlib

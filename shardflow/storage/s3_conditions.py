@@ -1,4 +1,9 @@
-"""Changes to an S3 object that apply only while it is in the state that the caller saw."""
+"""Changes to an S3 object that apply only while it is in the state that the caller saw.
+
+Creating a file or completing an upload sends `If-None-Match: *`. Replacing or removing one sends `If-Match`. MinIO of
+January 2025 enforces the first, enforces the second for a replacement unless the key is gone, and ignores it for a
+removal. If a service refuses a condition, the request is sent again without it.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
