@@ -69,7 +69,8 @@ def locate(store: Store, tag: str | None) -> Place:
     if len(runs := [*below, *deeper]) > 1:
         tags = some(runs, 50)
         raise CheckpointError(
-            f"{store.url()} holds {len(runs)} checkpoints and no `latest` file. Pick one with --tag: {tags}."
+            f"{store.url()} holds {len(runs)} checkpoints and no `latest` file. Pick one with --tag: {tags}. "
+            "`--tag latest` takes the newest whole one."
         )
     for name, inner in below.items():
         if format := format_of(inner):

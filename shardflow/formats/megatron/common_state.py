@@ -77,7 +77,7 @@ def optimizer_step(source: Checkpoint) -> int:
         found = some(sorted(map(str, steps))) or "none"
         raise CheckpointError(
             f"Megatron keeps one step count for all parameters, and {source.url} has {found}.\n"
-            "Pass --format-settings weights_only=true to write the weights alone."
+            "Pass --format-setting weights_only=true to write the weights alone."
         )
     return int(steps.pop() or 0)
 
@@ -97,7 +97,7 @@ def _consumed_samples(source: Checkpoint, settings: Settings, step: int, common:
     if not batch and step:
         common.warnings.append(
             f"{source.url} does not record its batch size, so the next job's data and schedule start from sample 0. "
-            "Pass --format-settings global_batch_size=N to go on from this step."
+            "Pass --format-setting global_batch_size=N to go on from this step."
         )
     return step * (batch or 0)
 
@@ -145,7 +145,7 @@ def _rebuilt_groups(source: Checkpoint, settings: Settings, common: Common) -> l
         if any(key not in one or not same(one[key], given[0][key]) for one in given):
             raise CheckpointError(
                 f"Megatron has one {key} for all parameters, and the groups of {source.url} do not.\n"
-                "Pass --format-settings weights_only=true to write the weights alone."
+                "Pass --format-setting weights_only=true to write the weights alone."
             )
         shared[key] = given[0][key]
     if any(one.get("amsgrad") or one.get("maximize") for one in given):

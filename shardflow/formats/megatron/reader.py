@@ -46,7 +46,7 @@ def read_checkpoint(root: Store, files: Files, options: ReadOptions) -> Checkpoi
         checkpoint.account.dropped |= dict.fromkeys(unused, "the optimizer cannot be used")
         checkpoint.optimizer_problem = (
             f"The optimizer in {checkpoint.url} cannot be used: {str(error).rstrip('.')}.\nThe weights alone can: "
-            "export without --with-optimizer, or reshape with --format-settings weights_only=true."
+            "export without --with-optimizer, or reshape with --format-setting weights_only=true."
         )
         return checkpoint
 

@@ -53,7 +53,7 @@ def lay_out_megatron(
     """`config` is the config.json of a model that was translated into Megatron's keys."""
     source.require_masters()
     if source.optimizer_problem and not settings.weights_only:
-        remedy = "\nPass --format-settings weights_only=true to write the weights alone."
+        remedy = "\nPass --format-setting weights_only=true to write the weights alone."
         raise CheckpointError(source.optimizer_problem + remedy * (source.format != "megatron"))
     with_optimizer = bool(source.groups) and not settings.weights_only
     step = source.training.step
@@ -114,7 +114,7 @@ def _states(source: Checkpoint) -> dict[str, dict[str, Tensor]]:
     if set(states) != {MASTER, *_MOMENTS} or any(states[kind].keys() != states[MASTER].keys() for kind in _MOMENTS):
         raise CheckpointError(
             f"Only Adam's state can be written for Megatron, and {source.url} has {some(states)}, or lacks some.\n"
-            "Pass --format-settings weights_only=true to write the weights alone."
+            "Pass --format-setting weights_only=true to write the weights alone."
         )
     return states
 

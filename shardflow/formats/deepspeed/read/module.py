@@ -169,8 +169,8 @@ def _report_gaps(
     missing = [name for name in missing if name not in unwrapped]
     if missing:
         checkpoint.warnings.append(
-            f"The checkpoint never stored these weights, so the result lacks them: {some(missing, 12)}. "
-            "Any other frozen weight, such as the rest of a LoRA base, is absent too: load it from the base model."
+            f"The checkpoint never stored these weights: {some(missing, 12)}. "
+            "Any other frozen weight, such as the rest of a LoRA base, is absent too. The base model has it."
         )
     if unlisted := [name for name in trained if name not in views and HIDDEN.sub("", name) not in views]:
         checkpoint.warnings.append(
