@@ -18,7 +18,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib shardflow
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test test-slow test-soak test-planted test-work-pool test-install test-lowest fuzz lint bench bench-profile bench-place s3-server rclone postgres azurite clean
+.PHONY: demo setup test test-slow test-soak test-planted test-work-pool test-install test-lowest fuzz lint docs bench bench-profile bench-place s3-server rclone postgres azurite clean
 
 demo: .venv/.package
 	$(BIN)/shardflow demo shardflow-demo
@@ -59,6 +59,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+# The two files that are generated from the options.
+docs: .venv/.package
+	$(BIN)/python docs/generate_options.py
+	$(BIN)/shardflow run --schema > configs/schema.json
 
 # ONLY picks some, as in `make bench ONLY="export migrate"`.
 bench: .venv/.trainers s3-server rclone

@@ -8,12 +8,13 @@ from shardflow.flows.runtime.base import flow_named
 from shardflow.options.fields import options_of
 
 _VARIABLE = {"$ref": "#/$defs/variable"}
-_OWN = {
+#: The keys that a config has beside its verb's options.
+OWN_KEYS = {
     "format_version": "The version of the configs' format.",
     "name": "The deployment's name. The default is the file's.",
     "sweep": "Treat `source` as a root of many checkpoints.",
-    "schedule": "When `serve` starts a run.",
-    "trigger": "The event on which `serve` starts a run.",
+    "schedule": "When `serve` starts a run: `cron` or `interval`, and `timezone`.",
+    "trigger": "The event on which `serve` starts a run. `true` means the one that `notify` sends.",
     "on_failure": "Whom to tell of a failure: a webhook's URL, or a Prefect block as TYPE/NAME.",
     "on_success": "Whom to tell of each conversion, in the same form.",
     "dask_scheduler": "The address of the Dask scheduler that does the work.",
@@ -27,7 +28,7 @@ def config_schema() -> dict[str, Any]:
     for flow in FLOWS:
         schema = model_for(flow).model_json_schema()
         for name, definition in (schema.pop("$defs", {}) | {flow: schema}).items():
-            definitions[name] = _for_people(definition, _helps(name.removesuffix("_step")) | _OWN)
+            definitions[name] = _for_people(definition, _helps(name.removesuffix("_step")) | OWN_KEYS)
         definitions[flow]["properties"]["flow"] = {"const": flow}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

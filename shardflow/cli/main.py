@@ -45,7 +45,7 @@ _COMMANDS = {
         ("diff", "diff", "Show which tensors moved between two checkpoints of one model, and by how much."),
     ],
     "Prepare the next run": [
-        ("profile", "profile", "Report where each step's time went, and which rank held the others up."),
+        ("profile", "profile", "Report where each step's time went, and what caused the time that was lost."),
         ("place", "place", "Choose a GPU for each rank, and write the files that start the job that way."),
         (
             "relaunch",

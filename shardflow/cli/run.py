@@ -77,7 +77,10 @@ def sweep(
 def serve(
     configs: Annotated[list[str], typer.Argument(metavar="CONFIG...", help="Each becomes a deployment.")],
     port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="The port of its own server. The default is 4200, if free.")
+        int | None,
+        typer.Option(
+            min=0, max=65535, help="The port of the Prefect server that it starts. The default is 4200, if free."
+        ),
     ] = None,
 ) -> None:
     """Run configs on their schedules, on events and on request. Without a Prefect API, start one on loopback."""

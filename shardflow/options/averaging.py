@@ -76,10 +76,18 @@ class AverageOptions(OneOff, Writing, Budgeted, Options, ReadingWeights, Average
         metavar="N",
     )
     source_options: Keywords = option(
-        default=None, help="An fsspec option for every SRC.", check=checks.mapping, metavar="K=V", panel=READING
+        default=None,
+        help="An fsspec option for the source's store.",
+        check=checks.mapping,
+        metavar="K=V",
+        panel=READING,
     )
     destination_options: Keywords = option(
-        default=None, help="An fsspec option for DST.", check=checks.mapping, metavar="K=V", panel=RUNNING
+        default=None,
+        help="An fsspec option for the destination's store.",
+        check=checks.mapping,
+        metavar="K=V",
+        panel=RUNNING,
     )
 
     def check_together(self) -> None:

@@ -66,7 +66,7 @@ class MigrateOptions(OneOff, Writing, Budgeted, ToDestination):
         kw_only=False,
     )
     tag: str | None = option(
-        default=None, help="Of the folders in SRC, copy only this one.", check=optional(folder_name)
+        default=None, help="Copy only this folder of SRC.", check=optional(folder_name), metavar="TAG"
     )
     include_incomplete: bool = option(default=False, help="Copy incomplete and damaged checkpoints too, as they are.")
 
@@ -99,20 +99,20 @@ class VerifyOptions(OneOff, Budgeted, BetweenStores, ReadingWeights):
     )
     hf: OptionalAddress = option(
         default=None,
-        help="The family of two checkpoints whose names differ.",
+        help="The model family, if the two name their tensors differently.",
         check=optional(location),
-        metavar="FILE",
+        metavar="FAMILY|FILE",
         names="file or preset",
     )
     base: OptionalAddress = option(
         default=None,
-        help="The base of a merged adapter, in place of the one in the manifest.",
+        help="The base model of a merged adapter, if it has moved.",
         check=optional(location),
         metavar="URL",
     )
     model_config: OptionalAddress = option(
         default=None,
-        help="The file that the conversion was given.",
+        help="The model config that the conversion was given.",
         check=optional(location),
         metavar="FILE",
         names="file",
@@ -131,8 +131,8 @@ class DiffOptions(OneOff, Computing, BetweenStores, ReadingWeights):
     )
     hf: OptionalAddress = option(
         default=None,
-        help="The family of two checkpoints whose names differ.",
+        help="The model family, if the two name their tensors differently.",
         check=optional(location),
-        metavar="FILE",
+        metavar="FAMILY|FILE",
         names="file or preset",
     )

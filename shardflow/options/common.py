@@ -23,7 +23,11 @@ class FromSource(Options):
         kw_only=False,
     )
     source_options: Keywords = option(
-        default=None, help="An fsspec option for SRC.", check=checks.mapping, metavar="K=V", panel=READING
+        default=None,
+        help="An fsspec option for the source's store.",
+        check=checks.mapping,
+        metavar="K=V",
+        panel=READING,
     )
 
 
@@ -32,7 +36,11 @@ class BetweenStores(FromSource):
     """A verb that reaches a second store."""
 
     destination_options: Keywords = option(
-        default=None, help="An fsspec option for DST.", check=checks.mapping, metavar="K=V", panel=RUNNING
+        default=None,
+        help="An fsspec option for the destination's store.",
+        check=checks.mapping,
+        metavar="K=V",
+        panel=RUNNING,
     )
 
 
@@ -74,7 +82,7 @@ class Parallel:
     """A verb that does several things at once."""
 
     workers: int = option(
-        default=defaults.WORKERS, help="Work units to run at once.", check=checks.positive, panel=RUNNING
+        default=defaults.WORKERS, help="How many parts of the job run at once.", check=checks.positive, panel=RUNNING
     )
 
 
@@ -113,5 +121,5 @@ class OneOff:
     """A verb that runs either directly or as a flow. The flow itself and its configs do not take this option."""
 
     prefect: bool | None = option(
-        default=None, help="Run as a Prefect flow. The default does when a Prefect API is configured.", panel=RUNNING
+        default=None, help="Run as a Prefect flow. This is the default if a Prefect API is configured.", panel=RUNNING
     )

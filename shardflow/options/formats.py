@@ -31,7 +31,9 @@ def _zero_stage(stage: int) -> int:
 
 
 def _format_settings() -> Any:
-    return option(default=None, help="A setting of the target's format.", check=checks.json_object, metavar="KEY=VALUE")
+    return option(
+        default=None, help="A setting that only the written format has.", check=checks.json_object, metavar="KEY=VALUE"
+    )
 
 
 def _hf(help: str) -> Any:
@@ -39,12 +41,12 @@ def _hf(help: str) -> Any:
 
 
 def _model_config() -> Any:
-    help = "Architecture fields that the checkpoint does not record."
+    help = "The model's config.json, if the checkpoint lacks one."
     return option(default=None, help=help, check=optional(location), metavar="FILE", names="file")
 
 
 def _drop_expert_bias() -> Any:
-    return option(default=False, help="Leave out a trained expert bias that the family has no place for.")
+    return option(default=False, help="Leave out a trained expert bias that transformers' model lacks.")
 
 
 @group
@@ -53,8 +55,9 @@ class ReadingShapes:
 
     tag: str | None = option(
         default=None,
-        help="The tag to read. `latest` picks the newest whole checkpoint.",
+        help="Which of a run's checkpoints to read. `latest` picks the newest whole one.",
         check=optional(checks.folder_name),
+        metavar="TAG",
         panel=READING,
     )
     param_groups: OptionalAddress = option(
@@ -67,7 +70,7 @@ class ReadingShapes:
     )
     per_rank_state: Texts = option(
         default=(),
-        help="A key path of client state that is each rank's own.",
+        help="A key of DeepSpeed's client state that may differ between ranks.",
         check=several,
         metavar="KEY",
         panel=READING,
@@ -82,7 +85,7 @@ class ReadingShapes:
     )
     #: In both prefixes, "" is the top level.
     source_model_prefix: str | None = option(
-        default=None, help="Where DCP or a torch file keeps the model.", metavar="KEY", panel=READING
+        default=None, help="The key under which DCP or a torch file holds the model.", metavar="KEY", panel=READING
     )
 
 
@@ -91,31 +94,43 @@ class ReadingValues(ReadingShapes):
     """What it takes to read the values of a checkpoint's tensors."""
 
     source_optimizer_prefix: str | None = option(
-        default=None, help="Where it keeps the optimizer.", metavar="KEY", panel=READING
+        default=None, help="The key under which DCP or a torch file holds the optimizer.", metavar="KEY", panel=READING
     )
     #: None refuses replicas that differ.
     tp_replicas: str | None = option(
         default=None,
-        help="What to take where tensor-parallel replicas differ.",
+        help="What to use if tensor-parallel ranks' copies of a tensor differ.",
         check=optional(checks.one_of(("first", "mean"))),
         metavar="first|mean",
         panel=READING,
     )
     vocab_size: int | None = option(
         default=None,
-        help="The rows of a padded vocabulary that are real.",
+        help="The vocabulary's size without padding.",
         check=optional(positive),
         metavar="N",
         panel=READING,
     )
     tie: Pairs = option(
-        default=(), help="A tie that the source does not record.", check=_ties, metavar="ALIAS=NAME", panel=READING
+        default=(),
+        help="Two names of one shared weight, if the source does not say.",
+        check=_ties,
+        metavar="ALIAS=NAME",
+        panel=READING,
     )
     frozen: Texts = option(
-        default=(), help="Frozen weights, where the source does not say.", check=several, metavar="GLOB", panel=READING
+        default=(),
+        help="Which tensors are frozen weights, if the source does not say.",
+        check=several,
+        metavar="GLOB",
+        panel=READING,
     )
     buffers: Texts = option(
-        default=(), help="Buffers, where the source does not say.", check=several, metavar="GLOB", panel=READING
+        default=(),
+        help="Which tensors are buffers, if the source does not say.",
+        check=several,
+        metavar="GLOB",
+        panel=READING,
     )
 
 
@@ -124,7 +139,7 @@ class ReadingWeights(ReadingValues):
     """The same, for verbs that can do without the optimizer."""
 
     working_weights: bool = option(
-        default=False, help="Use the model file's weights, and no optimizer files.", panel=READING
+        default=False, help="Read the model files' weights, and not the optimizer's fp32 masters.", panel=READING
     )
 
 
@@ -142,7 +157,7 @@ class Export:
 
     #: Plug-ins add formats, so `conversion/request.py` checks the name.
     format: str = option(
-        default="safetensors", help="The kind of files.", check=checks.lowercase, metavar="safetensors|torch"
+        default="safetensors", help="The file format to write.", check=checks.lowercase, metavar="safetensors|torch"
     )
     dtype: str | None = option(
         default=None,
@@ -159,24 +174,30 @@ class Export:
         check=optional(checks.one_of(("fp8",))),
         metavar="fp8",
     )
-    merge_lora: bool = option(default=False, help="Write the base model with SRC's LoRA adapter applied.")
+    merge_lora: bool = option(
+        default=False, help="Write the base model with SRC's LoRA adapter applied. Not for an average."
+    )
     base: OptionalAddress = option(
         default=None,
-        help="The adapter's base model, where SRC does not hold it.",
+        help="The adapter's base model, if SRC does not hold it.",
         check=optional(location),
         metavar="URL",
     )
     max_shard_size: Size = option(
         default="5GB", help="Start another file at this size.", check=checks.size, metavar="SIZE"
     )
-    with_optimizer: bool = option(default=False, help="Add the optimizer's state.")
-    trainable_only: bool = option(default=False, help="No frozen weights or buffers.")
-    include: Texts = option(default=(), help="Only the names that match.", check=checks.patterns, metavar="PATTERN")
-    exclude: Texts = option(default=(), help="Not the names that match.", check=checks.patterns, metavar="PATTERN")
+    with_optimizer: bool = option(default=False, help="Add the optimizer's state. Not for an average.")
+    trainable_only: bool = option(default=False, help="Leave out frozen weights and buffers.")
+    include: Texts = option(
+        default=(), help="Keep only the tensors whose names match.", check=checks.patterns, metavar="PATTERN"
+    )
+    exclude: Texts = option(
+        default=(), help="Leave out the tensors whose names match.", check=checks.patterns, metavar="PATTERN"
+    )
     rename: Pairs = option(
         default=(), help="Rename tensors, by regular expression.", check=_renames, metavar="PATTERN=REPLACEMENT"
     )
-    hf: OptionalAddress = _hf("Write this family of transformers models, under the hub's names.")
+    hf: OptionalAddress = _hf("Write the names and config that this model family has on the hub.")
     model_config: OptionalAddress = _model_config()
     drop_expert_bias: bool = _drop_expert_bias()
     tokenizer: OptionalAddress = option(
@@ -203,7 +224,7 @@ class Resuming:
     )
     partition_method: str | None = option(
         default=None,
-        help="How the resuming job cuts its pipeline.",
+        help="How the resuming job divides its layers into stages.",
         check=optional(checks.trimmed),
         metavar="uniform|parameters|type:NAME",
     )
@@ -240,15 +261,17 @@ class Reshape(Resuming):
     replicas: int | None = option(
         default=None, help="How many copies of the model verl's ranks hold.", check=optional(positive), metavar="R"
     )
-    model_prefix: str | None = option(default=None, help="The model's key in DCP, in place of `model`.", metavar="KEY")
-    optimizer_prefix: str | None = option(default=None, help="The optimizer's key in DCP.", metavar="KEY")
-    hf: OptionalAddress = _hf("Name the tensors as this family's model in transformers holds them.")
+    model_prefix: str | None = option(default=None, help="The key to write the model under in DCP.", metavar="KEY")
+    optimizer_prefix: str | None = option(
+        default=None, help="The key to write the optimizer under in DCP.", metavar="KEY"
+    )
+    hf: OptionalAddress = _hf("Write the names that this model family has in transformers.")
     model_config: OptionalAddress = _model_config()
     drop_expert_bias: bool = _drop_expert_bias()
     #: None is `te`, for Transformer Engine.
     layer_spec: str | None = option(
         default=None,
-        help="Whose keys a model gets that is new to Megatron.",
+        help="Write Megatron's names for Transformer Engine (the default) or for local layers.",
         check=optional(checks.one_of(("te", "local"))),
         metavar="te|local",
     )

@@ -11,7 +11,7 @@ from shardflow.options.formats import ReadingShapes, ReadingValues, Resuming
 
 _PLACING = "Placing the ranks"
 _CLUSTER = "The hosts and their GPUs: a short YAML file, or Paddle's cluster JSON."
-_LAUNCHER = "Search only what this launcher can express: torchrun, deepspeed, slurm, paddle, any or all."
+_LAUNCHER = "The launcher that must be able to start the job: torchrun, deepspeed, slurm, paddle, any or all."
 
 
 @group
@@ -20,18 +20,22 @@ class Searching:
 
     ops: OptionalAddress = option(
         default=None,
-        help="The traffic, as each rank's ops.",
+        help="Take the traffic from this list of each rank's collectives.",
         check=optional(location),
         metavar="FILE",
         panel=_PLACING,
         names="file",
     )
     traces: OptionalAddress = option(
-        default=None, help="The traffic, as profiler traces.", check=optional(location), metavar="URL", panel=_PLACING
+        default=None,
+        help="Take the traffic from these profiler traces.",
+        check=optional(location),
+        metavar="URL",
+        panel=_PLACING,
     )
     volumes: str = option(
         default="ring",
-        help="Count what rings send, or as Paddle does.",
+        help="Count a collective's bytes as a ring sends them, or as Paddle does.",
         check=one_of(("ring", "paddle")),
         metavar="ring|paddle",
         panel=_PLACING,
@@ -86,7 +90,7 @@ class RelaunchOptions(OneOff, Writing, Budgeted, ToDestination, ReadingValues, S
 
     cluster: Address = option(help=_CLUSTER, check=location, metavar="FILE", noun="The cluster file", names="file")
     global_batch: int | None = option(
-        default=None, help="The samples in a step, in place of the number that the run had.", check=optional(positive)
+        default=None, help="Change the global batch to this many samples.", check=optional(positive)
     )
     profile: OptionalAddress = option(
         default=None,

@@ -40,19 +40,19 @@ class ProfileOptions(OneOff, Writing, ToDestination):
     )
     definitions: str = option(
         default="wall",
-        help="Clip device activity to the host's steps, or count as VisualDL does.",
+        help="Count a kernel's time when it ran (wall), or as VisualDL does.",
         check=one_of(("wall", "visualdl")),
         metavar="wall|visualdl",
     )
     communication: Texts = option(
         default=(),
-        help="More kernels or host ranges that are communication. Repeatable.",
+        help="Count kernels or host ranges of this name as communication. Repeatable.",
         check=_name_patterns,
         metavar="REGEX",
     )
     baseline: OptionalAddress = option(
         default=None,
-        help="An earlier report.json, or its folder, to explain the difference from.",
+        help="Compare with this earlier report.json, or its folder.",
         check=optional(location),
         metavar="REPORT",
     )

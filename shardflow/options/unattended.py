@@ -38,13 +38,15 @@ class Selecting:
     """Which checkpoints a sweep takes, and how long it waits for one. A config has these under `sweep`."""
 
     newest: int | None = option(
-        default=None, help="Only this many of each folder's newest whole checkpoints.", check=optional(positive)
+        default=None, help="Take only this many of each folder's newest whole checkpoints.", check=optional(positive)
     )
     every: int | None = option(
-        default=None, help="Only checkpoints whose step is a multiple of this.", check=optional(positive)
+        default=None, help="Take only checkpoints whose step is a multiple of this.", check=optional(positive)
     )
-    include: Texts = option(default=(), help="Only checkpoints whose path matches one of these globs.", check=several)
-    exclude: Texts = option(default=(), help="No checkpoint whose path matches one of these globs.", check=several)
+    include: Texts = option(
+        default=(), help="Take only checkpoints whose path matches one of these globs.", check=several
+    )
+    exclude: Texts = option(default=(), help="Skip checkpoints whose path matches one of these globs.", check=several)
     retry_failed: bool = option(default=False, help="Try the checkpoints that failed before, even if unchanged.")
     quiet_period: Duration = option(
         default=0, help="How long a checkpoint must have been unchanged, such as 5m.", check=duration
@@ -60,7 +62,7 @@ class Selecting:
         check=duration,
     )
     wait: Duration = option(
-        default="5m", help="How long a run that was asked for a checkpoint waits until it is whole.", check=duration
+        default="5m", help="How long to wait for a requested checkpoint to become whole.", check=duration
     )
 
 
