@@ -1,16 +1,17 @@
 """The manual's commands run as they are printed, its configs load, and its links lead somewhere.
 
-The commands that start Prefect or Dask have tests of their own, with the configs that the manual names.
+A guide's commands run in order, and must print what the guide shows. On the other pages each command runs by itself,
+except those that start Prefect or Dask, which have tests of their own.
 """
 
+import contextlib
+import doctest
 import itertools
 import json
 import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import fsspec
 import pytest
@@ -20,22 +21,27 @@ from shardflow.flows.config.loading import load
 from tests.support import lookalikes, servers
 from tests.support.cases import DATA, root_of
 from tests.support.clusters import CASES
-from tests.support.paths import ROOT
+from tests.support.manual import GUIDES, PAGES, blocks, printed_by
+from tests.support.orchestration import running, wait_for_output
 from tests.support.traces import GLOO
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LLAMA = DATA / "llama_z3_bf16_dp2_hf" / "checkpoint" / "checkpoint-3"
 PIPELINE = root_of("pipe_z1_fp32_pp2_tp2_dp1")
 BUCKETS = ("runs", "models", "training")
-
-
-def blocks(*languages):
-    found = (re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()) for page in PAGES)
-    return [text for in_page in found for language, text in in_page if language in languages]
+#: What the reader of a guide has.
+GUIDES_FILES = {
+    "s3://runs/llama": DATA / "hf_trainer_z3_bf16_dp2/checkpoint",
+    "s3://runs/lora": DATA / "hf_trainer_z3_bf16_dp2_lora/checkpoint",
+    "s3://runs/qwen": DATA.parent / "megatron/qwen3_moe_ep2_dp2/checkpoint",
+    "s3://runs/rl": DATA.parent / "torch_native/verl_fsdp2_qwen2_tied_ddp2_fsdp2/checkpoint",
+    "qwen3-fp8": DATA.parent / "torch_native/qwen3_moe_fp8_block/checkpoint",
+    "traces": DATA.parent / "planted_traces/slow-loader",
+    "traces-after": DATA.parent / "planted_traces/healthy",
+}
 
 
 def commands():
-    lines = (line for text in blocks("sh", "bash") for line in text.replace("\\\n", "").splitlines())
+    lines = (line for text in blocks(PAGES, "sh", "bash") for line in text.replace("\\\n", "").splitlines())
     words = (shlex.split(line, comments=True) for line in lines if line.startswith("shardflow "))
     return list(dict.fromkeys(shlex.join(one) for one in words if one[1] not in ("run", "sweep", "serve")))
 
@@ -94,16 +100,17 @@ def desk(s3, gcs, tmp_path, monkeypatch):
     config = json.dumps({"zero_optimization": {"stage": 2}})
     files = {
         "credentials": f"[training]\n{keys}[old-cloud]\n{keys}",
-        "cluster.yaml": next(text for text in blocks("yaml") if "gpus_per_host" in text),
+        "cluster.yaml": next(text for text in blocks(PAGES, "yaml") if "gpus_per_host" in text),
         "20B_tokenizer.json": json.dumps({"model": {"vocab": vocabulary}}),
         **dict.fromkeys(("ds.json", "new_job.json"), config),
         **{name: (CASES / "tp4-dp2-2x4" / name).read_text() for name in ("cluster.json", "ops.json")},
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    variables = {"MODELS_KEY": key, "MODELS_SECRET": secret, "FSSPEC_GCS": json.dumps(gcs)}
+    variables = {"MODELS_KEY": key, "MODELS_SECRET": secret}
     for name, value in (variables | {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials")}).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "gcs", gcs)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -124,14 +131,46 @@ def test_a_command_runs_as_it_is_printed(command, desk, s3_endpoint):
         if flag in given:
             put(content, given[flag])
 
-    done = subprocess.run([sys.executable, "-m", "shardflow", verb, source, *rest], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout
+    assert printed_by([verb, source, *rest])
+
+
+def comparable(text, folder):
+    """Without what differs from run to run: the working folder, ports, the command's own time and progress."""
+    text = re.sub(r"(?m)^\w+: .* left\n", "", text.replace(f"{folder}/", ""))
+    return re.sub(r"\bin [\d.]+ s\b|(?<=127\.0\.0\.1:)\d+", "#", text)
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.stem)
+def test_a_guides_commands_print_what_it_shows(guide, desk, request):
+    """`...` stands for any output, and lines may be wrapped anywhere."""
+    steps = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks([guide], "console")))
+    assert steps
+    for address, content in GUIDES_FILES.items():
+        if any(address in command for command, _ in steps):
+            put(content, address)
+    for text in blocks([guide], "yaml"):
+        (desk / re.match(r"# (\S+)", text)[1]).write_text(text)
+
+    with contextlib.ExitStack() as served:
+        for command, shown in steps:
+            program, *arguments = shlex.split(command)
+            assert program == "shardflow"
+            if arguments[0] in ("sweep", "serve"):
+                request.getfixturevalue("server")
+            if arguments[0] == "serve":
+                log = desk / "serve.log"
+                wait_for_output(served.enter_context(running(log, program, *arguments)), log, "Serving")
+                printed = log.read_text()
+            else:
+                printed = printed_by(arguments)
+            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+            same = doctest.OutputChecker().check_output(comparable(shown, desk), comparable(printed, desk), flags)
+            assert same, f"$ {command}\n{printed}"
 
 
 def test_the_configs_load(monkeypatch, tmp_path):
     monkeypatch.setenv("RUN", "gpt")
-    configs = [text for text in blocks("yaml") if re.search("(?m)^flow:", text)]
+    configs = [text for text in blocks(PAGES, "yaml") if re.search("(?m)^flow:", text)]
     assert len(configs) >= 4
     for text in configs:
         (tmp_path / "config.yaml").write_text(text)
