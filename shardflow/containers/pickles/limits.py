@@ -62,7 +62,7 @@ def _children(value: Any) -> Iterator[Any]:
 
 def count_held(root: list[Any]) -> tuple[int, int]:
     """Return the numbers of values and of objects that can be reached from `root`."""
-    values, seen, waiting = 0, set(), [root]
+    values, seen, waiting = 0, set(), list[Any]([root])
     while waiting:
         for child in _children(waiting.pop()):
             values += 1
