@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from prefect.context import FlowRunContext
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardflow.flows.runtime.dask_cluster import Cluster, cluster_of
 from shardflow.flows.runtime.submitting import Submissions
@@ -41,7 +42,10 @@ def _finish(units: Sequence[int], run: Run, cluster: Cluster | None) -> None:
         destination_options=as_given(run.ticket.destination_options),
     )
     places = cluster.places if cluster else lambda: ticket.workers
-    merging = Submissions[int, bool](lambda unit: merge.submit(ticket, unit), places)
+    in_threads = isinstance(context.task_runner, ThreadPoolTaskRunner) if (context := FlowRunContext.get()) else True
+    merging = Submissions[int, bool](
+        lambda unit: merge.submit(ticket, unit, b"" if in_threads else run.excerpt(unit)), places
+    )
     try:
         for unit, elsewhere in merging.results(units):
             if elsewhere:

@@ -29,7 +29,7 @@ from shardflow.transfer.preview import preview
 from shardflow.transfer.publishing.overlap import refuse_overlap
 from shardflow.transfer.result import Result
 from shardflow.transfer.running.run import Run
-from shardflow.transfer.running.tickets import Ticket, worker_for
+from shardflow.transfer.running.tickets import Ticket, run_unit
 
 logger = logging.getLogger("shardflow")
 
@@ -125,7 +125,7 @@ def partition(job: Job, validated: Validated, writes_config: bool = False) -> Pa
 
 def merge(ticket: Ticket, unit: int) -> None:
     """Assemble and store one unit's parts, and leave a receipt. Doing it twice is harmless."""
-    worker_for(ticket).run(unit)
+    run_unit(ticket, unit)
 
 
 def write(run: Run) -> Result:

@@ -96,7 +96,7 @@ def test_workers_do_the_reading_of_every_check(cluster, server, s3, s3_endpoint,
 
 @pytest.mark.slow
 def test_steps_run_on_the_cluster_of_the_flow_above(cluster, server, job, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardflow.transfer.running.worker.Worker.run", None)
+    monkeypatch.setattr("shardflow.transfer.running.worker.Worker.carry_out", None)
     config = {"flow": "post_training", "source": job["source"], "destination": tmp_path / "out", "reshape": {"dp": 3}}
     config |= {"migrate": True, "profile": {"source": DATA.parent / "traces" / "gloo-ddp-4rank-straggler"}}
     assert shardflow.run(config, dask_scheduler=cluster[0]).summary == "1 valid, 3 written"

@@ -102,7 +102,7 @@ def test_a_killed_run_resumes_with_another_budget(job, tmp_path):
 
 @pytest.mark.parametrize("replaced", [False, True])
 def test_another_process_reads_the_pinned_files_of_both_stores(replaced, job, s3, s3_endpoint, tmp_path, monkeypatch):
-    from shardflow.transfer.running import tickets
+    from shardflow.tasks.merge import merge
 
     adapter, base, wanted = job
     monkeypatch.delenv("AWS_ENDPOINT_URL")
@@ -113,10 +113,9 @@ def test_another_process_reads_the_pinned_files_of_both_stores(replaced, job, s3
         with Run(stages.partition(work, stages.validate(stages.discover(work.source)))) as run:
             if replaced:
                 s3.pipe_file(f"{s3.bucket}/base/model.safetensors", files_in(base)["model.safetensors"][::-1])
-            del tickets.workers[run.ticket.run]
             ticket = replace(pickle.loads(pickle.dumps(run.ticket)), issuer=("elsewhere", 1))
             for unit in run.pending:
-                stages.merge(ticket, unit)
+                merge.fn(ticket, unit, run.excerpt(unit))
             stages.write(run)
 
     if replaced:

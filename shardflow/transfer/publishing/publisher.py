@@ -8,7 +8,7 @@ result, the new one, or none.
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from shardflow.errors import DestinationError, ShardflowError, StorageError
 from shardflow.storage.base import Entry, takes_storage_class
@@ -20,7 +20,6 @@ from shardflow.transfer.publishing import ownership
 from shardflow.transfer.publishing.manifest import Manifest, ManifestFile
 from shardflow.transfer.running.lease import Lease
 from shardflow.transfer.running.state import Journal, Receipt, RunState
-from shardflow.transfer.running.worker import Worker
 
 logger = logging.getLogger("shardflow")
 
@@ -36,11 +35,11 @@ class Publisher:
         #: The files with a part that no checksum guarded on its way, and that have not been read back yet.
         self._unchecked: set[int] = set()
 
-    def check(self, worker: Worker) -> None:
+    def check(self, carry_out: Callable[[list[int]], None]) -> None:
         """Finish the zip files, and compare the source with its CRCs and versions. Only run state changes."""
         plan, receipts = self._plan, self._state.receipts(self._uploads)
         if closing := [unit for unit in range(plan.closing, len(plan.units)) if unit not in receipts]:
-            in_parallel(worker.run, closing, self._job.workers, worker.cancel)
+            carry_out(closing)
             receipts = self._state.receipts(self._uploads)
         ordered = self._state.require(receipts, len(plan.units))
         self._refuse_changed_sources()

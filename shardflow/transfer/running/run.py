@@ -16,11 +16,13 @@ from shardflow.transfer.publishing import overlap, ownership
 from shardflow.transfer.publishing.manifest import Manifest
 from shardflow.transfer.publishing.publisher import Publisher
 from shardflow.transfer.result import Result, ResultFile, Status
+from shardflow.transfer.running.assignments import Assignments, excerpt
 from shardflow.transfer.running.lease import Lease, taken_over
 from shardflow.transfer.running.resuming import Kept, check_work, plan_to_resume
 from shardflow.transfer.running.state import RunState
-from shardflow.transfer.running.tickets import Ticket, this_process, worker_for, workers
+from shardflow.transfer.running.tickets import Ticket, own_runs, run_unit, this_process
 from shardflow.transfer.running.worker import Cancelled, Worker
+from shardflow.transfer.stored import encoding
 
 
 class Run:
@@ -53,6 +55,13 @@ class Run:
     def cancel(self) -> None:
         if self._worker:
             self._worker.cancel()
+
+    def excerpt(self, unit: int) -> bytes:
+        """What another process needs for a unit. It is encoded, so that Prefect and Dask do not look through it."""
+        return encoding.encode(excerpt(own_runs[self.ticket.run][1].of(unit)))
+
+    def _carry_out(self, units: list[int]) -> None:
+        in_parallel(lambda unit: run_unit(self.ticket, unit), units, self._job.workers, self.cancel)
 
     def credit(self, unit: int) -> None:
         """Count a unit that another process has done."""
@@ -117,8 +126,8 @@ class Run:
         self.closing = [unit for unit in range(plan.closing, len(plan.units)) if unit not in finished]
         self._progress = Progress(sum(part.size for unit in finished for part in plan.units[unit]), plan.size)
         stores, advance = (self._partitioned.root, self._store), self._progress.advance
-        self._worker = Worker(plan, self._kept.uploads, stores, self._job.memory, self._job.workers, advance)
-        workers[self.ticket.run] = self._worker
+        self._worker = Worker(stores, self._job.memory, min(plan.lanes, self._job.workers), advance)
+        own_runs[self.ticket.run] = self._worker, Assignments(plan, self._kept.uploads, self._store)
 
     def _start(self) -> Kept:
         self._discard()
@@ -140,7 +149,7 @@ class Run:
         except UsageError:
             return None
         self._partitioned.plan = plan
-        if plan != stored:  # Workers in other processes read it.
+        if plan != stored:
             self._state.start(plan)
         return check_work(self._store, plan, uploads, self._partitioned.limits)
 
@@ -153,14 +162,14 @@ class Run:
     def _checked(self) -> Publisher:
         publisher = Publisher(self._partitioned, self._kept.uploads, self._kept.completed, self._seen)
         try:
-            publisher.check(worker_for(self.ticket))
+            publisher.check(self._carry_out)
         except CheckpointError:
             unsealed = [unit for unit, receipt in self._kept.receipts.items() if not receipt.sealed]
             if not unsealed:
                 raise
             self._state.drop_receipts(unsealed)  # The damage may be in a receipt, and not in the source.
             self._prepare()
-            in_parallel(worker_for(self.ticket).run, self.pending, self._job.workers, self.cancel)
+            self._carry_out(self.pending)
             return self._checked()
         return publisher
 
@@ -177,7 +186,7 @@ class Run:
         if self._worker:
             self._worker.stop()
             self._worker.close()
-        workers.pop(self.ticket.run, None)
+        own_runs.pop(self.ticket.run, None)
         self._partitioned.destination = self._unguarded
         # A store that fails here must not hide the error that ended the run.
         with contextlib.suppress(*([ShardflowError] if error else [])):

@@ -9,6 +9,7 @@ from shardflow.options.arguments import StorageOptions
 from shardflow.storage.base import STATE_FOLDER, Store
 from shardflow.storage.joined import JoinedStore, OtherRoot
 from shardflow.storage.urls import open_store
+from shardflow.transfer.running.assignments import Assignment, Assignments
 from shardflow.transfer.running.lease import Guard
 from shardflow.transfer.running.state import RunState
 from shardflow.transfer.running.worker import Cancelled, Worker
@@ -16,7 +17,7 @@ from shardflow.transfer.running.worker import Cancelled, Worker
 
 @dataclass(frozen=True)
 class Ticket:
-    """All that a merge task needs, in any process: the plan itself is in the destination."""
+    """Names a run and its stores, for a merge task in any process."""
 
     run: str
     issuer: tuple[str, int]
@@ -29,7 +30,8 @@ class Ticket:
     other_roots: tuple[tuple[str, bool], ...] = ()
 
 
-#: This process's workers, by run.
+#: The runs that this process started, and its workers for the runs of other processes.
+own_runs: dict[str, tuple[Worker, Assignments]] = {}
 workers: dict[str, Worker] = {}
 _workers_lock = threading.Lock()
 
@@ -44,16 +46,21 @@ def _open_source(url: str, ticket: Ticket) -> Store:
     return JoinedStore(first, others) if others else first
 
 
-def worker_for(ticket: Ticket) -> Worker:
+def run_unit(ticket: Ticket, unit: int) -> None:
+    """Carry out a unit in the process that holds the plan."""
+    if (found := own_runs.get(ticket.run)) is None:
+        raise Cancelled("The run was stopped.")
+    worker, assignments = found
+    worker.carry_out(assignments.of(unit))
+
+
+def join(ticket: Ticket, work: Assignment) -> Worker:
+    """Return this process's worker for another process's run."""
     with _workers_lock:
         if ticket.run not in workers:
-            if ticket.issuer == this_process():
-                raise Cancelled("The run was stopped.")
             destination = open_store(ticket.destination, ticket.destination_options)
-            state = RunState(destination)
-            plan, uploads = state.plan(), state.uploads()
-            if plan is None or uploads is None:
-                raise Cancelled(f"{destination.url(STATE_FOLDER)} holds no plan, so the run has ended.")
-            stores = _open_source(plan.source, ticket), Guard(destination, ticket.run).store
-            workers[ticket.run] = Worker(plan, uploads, stores, ticket.memory, ticket.workers)
+            if RunState(destination).header() is None:
+                raise Cancelled(f"{destination.url(STATE_FOLDER)} holds no run, so the run has ended.")
+            stores = _open_source(work.source, ticket), Guard(destination, ticket.run).store
+            workers[ticket.run] = Worker(stores, ticket.memory, min(work.lanes, ticket.workers))
         return workers[ticket.run]
