@@ -28,24 +28,23 @@ JOBS = [
 
 @pytest.fixture
 def sent(monkeypatch):
-    """Call it to have every later unit carried out from its excerpt. It returns a list that gains their sizes."""
-    carry_out, sizes = Worker.carry_out, []
+    """Call it to have every later unit carried out from its excerpt. It returns a list that gains those."""
+    carry_out, excerpts = Worker.carry_out, []
 
     def from_excerpt(worker, work):
-        data = encode(excerpt(work))
-        sizes.append((len(data), len(encode(work.layout))))
-        carry_out(worker, msgspec.msgpack.decode(data, type=Assignment))
+        excerpts.append(own := msgspec.msgpack.decode(encode(excerpt(work)), type=Assignment))
+        carry_out(worker, own)
 
-    return lambda: monkeypatch.setattr(tickets.Worker, "carry_out", from_excerpt) or sizes
+    return lambda: monkeypatch.setattr(tickets.Worker, "carry_out", from_excerpt) or excerpts
 
 
 @pytest.mark.parametrize("memory", ["24KiB", "1MiB"])
 @pytest.mark.parametrize(("verb", "source", "options"), JOBS)
 def test_excerpts_write_the_same_bytes(verb, source, options, memory, sent, tmp_path):
     getattr(shardflow, verb)(source, tmp_path / "whole", **options)
-    sizes = sent()
+    excerpts = sent()
     getattr(shardflow, verb)(source, tmp_path / "excerpts", memory=memory, workers=2, **options)
-    assert sizes
+    assert excerpts
     assert files_in(tmp_path / "excerpts") == files_in(tmp_path / "whole")
 
 
@@ -53,7 +52,9 @@ def test_an_excerpt_holds_only_the_chunks_that_its_unit_reads(sent, tmp_path):
     root = Model([[(2048, 64)] * 2]).save(tmp_path / "source", Settings(2, 3))
     shardflow.reshape(root, tmp_path / "dcp", format="dcp", dp=128)
     shardflow.export(root, tmp_path / "whole", with_optimizer=True)
-    sizes = sent()
+    excerpts = sent()
     shardflow.export(tmp_path / "dcp", tmp_path / "excerpts", with_optimizer=True, memory="128KiB", workers=8)
     assert shardflow.verify(tmp_path / "excerpts", tmp_path / "whole").tensors == 6
-    assert max(own / whole for own, whole in sizes) < 1 / 8  # One whole tensor is a sixth.
+    chunks = [sum(len(tensor.pieces.tiles) for tensor in one.layout.tensors) for one in excerpts]
+    assert 6 * 128 <= sum(chunks) <= 6 * 128 + len(excerpts)  # Two units may share the chunk on their border.
+    assert not any(file.checksums for one in excerpts for file in one.layout.sources.files)
