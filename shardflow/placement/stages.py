@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import logging
+import re
 import shlex
 from collections.abc import Callable, Mapping
 
@@ -32,6 +33,7 @@ from shardflow.transfer.timing import with_time
 FORMAT_VERSION = 1
 PLACEMENT_FILE, PICTURE_FILE = "placement.json", "traffic.svg"
 _SCORE = "The cost is a score, not a step time: the sum of bytes over bandwidth, with no overlap, latency or sharing."
+_SCORE_LINE = re.compile(rb'(cost_s": )(\d+\.?\d*(?:e[-+]\d+)?)')
 
 logger = logging.getLogger("shardflow")
 
@@ -70,13 +72,19 @@ class Placed:
         self.files[PLACEMENT_FILE] = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
     def as_begun_in(self, folder: Store) -> "Placed":
-        """This placement, or its shuffled form if the folder holds that. Such a result is still this job's."""
+        """This placement in the form that the folder holds, which may be shuffled or have scores rounded otherwise."""
+        placed, stored = self._shuffled_in(folder) or self, folder.read_whole(PLACEMENT_FILE)
+        if stored and _rounded(stored) == _rounded(placed.files[PLACEMENT_FILE]):
+            placed.files[PLACEMENT_FILE] = stored
+        return placed
+
+    def _shuffled_in(self, folder: Store) -> "Placed | None":
         if self.shuffled and any(map(folder.stat, (PLACEMENT_FILE, *launchers.FILE_NAMES))):
             old = self.shuffled()
             for name, data in (old.files | launchers.as_first_released(old.files)).items():
                 if old.files[name] != self.files.get(name) and folder.read_whole(name) in (data, old.files[name]):
                     return old
-        return self
+        return None
 
     def as_result(self, folder: str = "", more: Mapping[str, bytes] | None = None) -> SmallFiles:
         """Its files, after those in `more`, as a result in `folder` of the destination."""
@@ -105,6 +113,11 @@ class Placed:
             notes=(_SCORE, *(f"No files for {name}: {reason}." for name, reason in self.refused.items())),
             warnings=tuple(self.warnings),
         )
+
+
+def _rounded(record: bytes) -> bytes:
+    """The last digits of a score depend on the order of a sum, which differs between processors."""
+    return _SCORE_LINE.sub(lambda line: b"%s%.10g" % (line[1], float(line[2])), record)
 
 
 def shown_path(store: Store, name: str) -> str:

@@ -141,3 +141,18 @@ def test_a_shuffled_placement_of_the_first_release_is_still_finished(tmp_path, m
     assert (again.status, again.rank_to_device) == ("unchanged", (2, 1, 0))
     shardflow.place(cluster, tmp_path / "out", ops=ops, overwrite=True)
     assert json.loads((tmp_path / "out" / "placement.json").read_text())["rank_to_device"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("factor", "is_same"), [(1 + 2e-16, True), (1.001, False)])
+def test_a_score_that_another_processor_rounded_is_the_same(factor, is_same, tmp_path):
+    cluster, ops = cluster_file(tmp_path, gpus=3), ops_file(tmp_path, [[op("all_reduce")]] * 3)
+    cost, file = shardflow.place(cluster, tmp_path / "out", ops=ops).cost_s, tmp_path / "out" / "placement.json"
+    edited = file.read_text().replace(repr(cost), repr(cost * factor))
+    assert edited != file.read_text()
+    file.write_text(edited)
+    if is_same:
+        assert shardflow.place(cluster, tmp_path / "out", ops=ops).status == "unchanged"
+    else:
+        with pytest.raises(shardflow.DestinationError, match=r"another placement\.json"):
+            shardflow.place(cluster, tmp_path / "out", ops=ops)
+    assert file.read_text() == edited
