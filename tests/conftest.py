@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -46,7 +47,10 @@ def s3(s3_endpoint, monkeypatch):
     client = s3fs.S3FileSystem(endpoint_url=s3_endpoint, skip_instance_cache=True, use_listings_cache=False)
     client.bucket = f"test-{uuid.uuid4().hex}"
     client.mkdir(client.bucket)
-    return client
+    yield client
+    for upload in client.list_multipart_uploads(client.bucket):  # MinIO lists them in every other bucket too.
+        with contextlib.suppress(OSError):
+            client.abort_mpu(client.bucket, upload["Key"], upload["UploadId"])
 
 
 @pytest.fixture(scope="session")

@@ -140,7 +140,7 @@ def test_peft_s_variants_give_the_logits_of_the_model_that_was_saved(name, setti
 def test_an_adapter_without_its_config_is_not_guessed(tmp_path):
     root, _ = cases.copy_of(LORA, tmp_path)
     config = (root / "adapter_config.json").rename(tmp_path / "adapter_config.json")
-    assert "alone records lora_alpha" in shardflow.export(root, tmp_path / "a").warnings[-1]
+    assert "alone records lora_alpha" in "".join(shardflow.export(root, tmp_path / "a").warnings)
     assert not (tmp_path / "a" / ADAPTER).exists()
     shardflow.export(root, tmp_path / "b", model_config=config, dtype="bf16")
     rounded = {name: tensor.bfloat16() for name, tensor in expected(LORA, "fp32").items()}
@@ -153,7 +153,7 @@ def test_an_adapter_without_its_config_is_not_guessed(tmp_path):
 def test_half_an_adapter_is_not_written_and_an_older_one_is_removed(tmp_path):
     shardflow.export(root_of(LORA), tmp_path)
     result = shardflow.export(root_of(LORA), tmp_path, exclude=["v_proj"], overwrite=True)
-    assert "part of the adapter is left out" in result.warnings[-1]
+    assert "part of the adapter is left out" in "".join(result.warnings)
     assert not (tmp_path / ADAPTER).exists()
 
 

@@ -154,13 +154,13 @@ def test_views_and_shared_storages(tmp_path):
         "turned": base.permute(2, 0, 1),
         "stepped": base[1:, ::2, 3],
         "spread": base[2, 1].expand(3, 5),
-        "codes": base.to(torch.float8_e5m2).transpose(0, 2),
+        "narrow": base.to(torch.float8_e5m2).transpose(0, 2),
         "parameter": torch.nn.Parameter(base[3]),
     }
     torch.save(views, tmp_path / "views.pt")
     assert shardflow.inspect(tmp_path / "views.pt").aliases == {"tied": "base"}
     assert_same_bits(exported(tmp_path / "views.pt", tmp_path), views)
-    halved = {name: view if name == "codes" else view.half() for name, view in views.items()}
+    halved = {name: view if name == "narrow" else view.half() for name, view in views.items()}
     assert_same_bits(exported(tmp_path / "views.pt", tmp_path, dtype="fp16"), halved)
 
 

@@ -11,6 +11,6 @@ def test_the_page_is_current():
 
 def test_every_key_of_a_config_is_on_the_page():
     text = PAGE.read_text()
-    keys = {key for flow in FLOWS for key in model_for(flow).model_fields}
+    keys = {field.alias or key for flow in FLOWS for key, field in model_for(flow).model_fields.items()}
     missing = {key for key in keys if not any(f"`{name}{end}" in text for name in (key, flag_for(key)) for end in "` ")}
-    assert missing == {"flow", "source", "sources", "$schema"}  # The arguments, and a hint for editors.
+    assert missing == {"flow", "sources", "$schema"}  # The arguments, and a hint for editors.

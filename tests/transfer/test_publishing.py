@@ -195,13 +195,19 @@ def test_a_run_whose_lease_was_taken_publishes_nothing(tmp_path):
     assert visible(tmp_path) == []
 
 
-def test_another_process_can_merge_from_the_ticket_alone(clean, tmp_path):
+def merge_elsewhere(*arguments):
+    from shardflow.tasks.merge import merge
+
+    return merge.fn(*arguments)
+
+
+def test_another_process_can_merge_from_the_ticket_and_an_excerpt(clean, tmp_path):
     job = job_for(ReshapeOptions(SOURCE, tmp_path, **SMALL_UNITS))
     with Run(stages.partition(job, stages.validate(stages.discover(job.source)))) as run:
         with pytest.raises(shardflow.DestinationError, match="has no receipt"):
             stages.write(run)
         with multiprocessing.get_context("spawn").Pool(2) as pool:
-            pool.starmap(stages.merge, [(run.ticket, unit) for unit in [*run.pending, 0]])
+            assert all(pool.starmap(merge_elsewhere, [(run.ticket, u, run.excerpt(u)) for u in [*run.pending, 0]]))
         stages.write(run)
     assert files_in(tmp_path) == clean
 
