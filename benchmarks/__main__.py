@@ -1,6 +1,7 @@
 """Runs shardflow and its peers in turn, checks that their outputs agree, and prints ratios."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,7 @@ BENCHMARKS = {
 def meets_targets(name: str, folder: Path, rounds: int, fraction: float) -> bool:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         isolate(Path(scratch, "prefect-home"))
+        os.environ["PREFECT_LOGGING_LEVEL"] = "ERROR"
         bench = Bench(folder, Path(scratch), rounds, fraction)
         BENCHMARKS[name](bench)
     return not bench.missed

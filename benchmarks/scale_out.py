@@ -1,4 +1,4 @@
-"""Dask workers that each have a network link of their own, and the fixed cost of a work unit in Prefect and Dask."""
+"""Dask workers that each have a network link of their own, and the fixed cost of a task in Prefect and Dask."""
 
 import contextlib
 import os
@@ -8,12 +8,14 @@ import threading
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import distributed
 
 import shardflow
 from benchmarks.buckets import service
 from benchmarks.rounds import Bench, require_equal
+from shardflow.transfer.reading.sharing import MOST_SHARE_BYTES
 from tests.support.orchestration import configured, dask_cluster
 from tests.support.servers import prefect_server
 from tests.support.synthetic import Model, Settings
@@ -21,7 +23,6 @@ from tests.support.synthetic import Model, Settings
 #: Bytes a second, each way. It is so low that the links are the limit, and not the cores that all workers share.
 _LINK = 10e6
 _WANTED_GAIN = 3.2
-_UNIT_BYTES = 256 * 2**20
 #: What a machine with a 25 Gbit/s link moves in a second, and DeepSeek-V3's weights in bfloat16.
 _MACHINE, _FRONTIER_BYTES = 25e9 / 8, 2 * 671e9
 
@@ -88,7 +89,9 @@ def scale_out(bench: Bench) -> None:
                 scheduler = stack.enter_context(dask_cluster(folder, workers=count, threads=2))[0]
                 client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
                 client.run(lambda at=store.endpoint: os.environ.update(STORE=at))
-                _seconds(common | {"flow": "validate", "deep": True, "destination": None}, scheduler)
+                for verb, own in jobs.items():
+                    _seconds(common | own | {"flow": verb}, scheduler)
+                store.remove("out")
                 for worker in client.nthreads():
                     link = stack.enter_context(_link(store.endpoint))
                     client.run(lambda at=link: os.environ.update(STORE=at), workers=[worker])
@@ -104,21 +107,23 @@ def scale_out(bench: Bench) -> None:
 
 
 def unit_cost(bench: Bench) -> None:
-    """The flow submits every unit from one process, so its CPU time for a unit caps the units in a second."""
+    """The flow submits every task from one process, so its CPU time for a task caps the tasks in a second."""
     root, runs = Model([[(1000, 1000)]]).save(bench.scratch / "source", Settings(2, 3)), []
     with (
         prefect_server(bench.scratch) as api,
         configured(api),
         dask_cluster(bench.scratch, workers=2, threads=2) as (scheduler, *_),
+        mock.patch("shardflow.flows.runtime.merging.MOST_SHARE_BYTES", 0),  # Each unit is then a task.
     ):
-        for number, memory in enumerate(("8MiB", "8MiB", "128KiB")):  # The first run imports what the others need.
+        for number, unit_bytes in enumerate((2**30, 2**30, 0)):  # The first run imports what the others need.
             config = {"flow": "reshape", "source": root, "destination": bench.scratch / str(number), "dp": 3}
             wall, cpu = time.monotonic(), time.process_time()
-            units = shardflow.run(config | {"memory": memory}, dask_scheduler=scheduler).units
+            with mock.patch("shardflow.transfer.planning.plan._UNIT_BYTES", unit_bytes):
+                units = shardflow.run(config | {"memory": "256KiB"}, dask_scheduler=scheduler).units
             runs.append((units, time.monotonic() - wall, time.process_time() - cpu))
     require_equal(root, bench.scratch / "2")
-    units, wall, cpu = (more - fewer for fewer, more in zip(runs[1], runs[2], strict=True))
-    machines = _UNIT_BYTES / (cpu / units) / _MACHINE
-    print(f"\n{units:.0f} more units: {wall / units:.3f} s each, with {cpu / units:.3f} s of the flow's CPU time")
-    print(f"  With units of 256 MiB and 25 Gbit/s each, more than {machines:.0f} machines gain nothing.")
+    tasks, wall, cpu = (more - fewer for fewer, more in zip(runs[1], runs[2], strict=True))
+    machines = MOST_SHARE_BYTES / (cpu / tasks) / _MACHINE
+    print(f"\n{tasks:.0f} more tasks: {wall / tasks:.3f} s each, with {cpu / tasks:.3f} s of the flow's CPU time")
+    print(f"  With tasks of 4 GiB and 25 Gbit/s each, more than {machines:.0f} machines gain nothing.")
     print(f"  They write {_FRONTIER_BYTES / 1e12:.2f} TB in {_FRONTIER_BYTES / machines / _MACHINE:.0f} s.", flush=True)

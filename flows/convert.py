@@ -2,7 +2,7 @@
 
 from shardflow.conversion.request import conversion_job
 from shardflow.flows.runtime.base import verb_flow
-from shardflow.flows.runtime.merging import merge_units
+from shardflow.flows.runtime.merging import for_the_cluster, merge_units
 from shardflow.options.checkpoints import ExportOptions, ReshapeOptions
 from shardflow.options.jobs import Job
 from shardflow.tasks.discover import discover
@@ -29,7 +29,7 @@ def reshape(options: ReshapeOptions) -> Result:
 def run_stages(job: Job) -> Result:
     discovered = discover(job.source)
     validated = validate(discovered)
-    partitioned = partition(job, validated)
+    partitioned = partition(for_the_cluster(job), validated)
     if job.dry_run:
         return preview(partitioned)
     with Run(partitioned) as run:  # It holds the destination's lease.

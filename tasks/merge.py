@@ -1,4 +1,4 @@
-"""Assembles and stores one work unit. Another process is sent only the unit's own excerpt of the plan."""
+"""Assembles and stores work units. Another process is sent only those units' excerpts of the plan."""
 
 import dataclasses
 import socket
@@ -16,13 +16,18 @@ from shardflow.transfer.running.worker import Cancelled, Worker
 
 
 @shardflow_task("merge unit {unit}")
-def merge(ticket: Ticket, unit: int, excerpt: bytes = b"") -> bool:
-    """Whether it ran in another process than the flow, which then has not seen its progress."""
+def merge(ticket: Ticket, unit: int, excerpts: bytes = b"") -> bool:
+    """With `excerpts`, it carries out all of their units, of which `unit` is the first.
+
+    It returns whether it ran in another process than the flow, which then has not seen its progress.
+    """
+    batch = msgspec.msgpack.decode(excerpts, type=list[Assignment]) if excerpts else []
     if ticket.issuer == tickets.this_process():
-        stages.merge(ticket, unit)
+        for number in [work.unit for work in batch] or [unit]:
+            stages.merge(ticket, number)
         return False
-    work = msgspec.msgpack.decode(excerpt, type=Assignment)
-    (tickets.workers.get(ticket.run) or _join(ticket, work)).carry_out(work)
+    for work in batch:
+        (tickets.workers.get(ticket.run) or _join(ticket, work)).carry_out(work)
     return True
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from typing import Any
 from urllib.parse import urlsplit
 
+from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
 
 from shardflow.errors import ShardflowError, UsageError
@@ -46,6 +47,12 @@ def dask_runner(address: str) -> Any:
 def cluster_of(runner: object) -> "Cluster | None":
     module = sys.modules.get("prefect_dask")
     return Cluster(runner) if module and isinstance(runner, module.DaskTaskRunner) else None
+
+
+def this_cluster() -> "Cluster | None":
+    """The cluster of the flow that is running."""
+    context = FlowRunContext.get()
+    return cluster_of(context.task_runner) if context else None
 
 
 def _is_loopback(address: str) -> bool:

@@ -5,10 +5,9 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 
-from shardflow.flows.runtime.dask_cluster import Cluster, cluster_of
+from shardflow.flows.runtime.dask_cluster import Cluster, this_cluster
 from shardflow.flows.runtime.submitting import Submissions
 from shardflow.storage.base import Store
 from shardflow.storage.reopening import StoreAddress
@@ -23,8 +22,7 @@ Value = TypeVar("Value")
 @contextlib.contextmanager
 def reading_on_the_cluster() -> Iterator[None]:
     """Without a cluster, the flow's own process reads."""
-    context = FlowRunContext.get()
-    cluster = cluster_of(context.task_runner) if context else None
+    cluster = this_cluster()
     token = readers.set(_Workers(cluster) if cluster else None)
     try:
         yield

@@ -98,7 +98,7 @@ def partition(job: Job, validated: Validated, writes_config: bool = False) -> Pa
         refuse_overlap(
             destination, written, other.given, other.root, [other.checkpoint.tag], paths_in(other.root, read)
         )
-    plan = make_plan(joined.root, output.layout, destination, job.memory, job.workers)
+    plan = make_plan(joined.root, output.layout, destination, job.memory, job.workers, threads=job.cluster_threads)
     for warning in output.warnings:
         logger.warning(warning)
 

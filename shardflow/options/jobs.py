@@ -69,6 +69,8 @@ class Job:
     #: The further checkpoints that the result is computed from.
     others: tuple[Source, ...] = ()
     bandwidth: int | None = None
+    #: How many threads the cluster has that runs the job, if one does.
+    cluster_threads: int = 0
 
     @property
     def verb(self) -> str:

@@ -1,5 +1,7 @@
 """Another process is sent only its unit's excerpt of the plan, and must write the same bytes from it."""
 
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 
@@ -58,3 +60,14 @@ def test_an_excerpt_holds_only_the_chunks_that_its_unit_reads(sent, tmp_path):
     chunks = [sum(len(tensor.pieces.tiles) for tensor in one.layout.tensors) for one in excerpts]
     assert 6 * 128 <= sum(chunks) <= 6 * 128 + len(excerpts)  # Two units may share the chunk on their border.
     assert not any(file.checksums for one in excerpts for file in one.layout.sources.files)
+
+
+def test_a_cluster_gets_large_batches_of_units_first_and_single_units_last():
+    from shardflow.flows.runtime.merging import _batches
+
+    run, cluster = SimpleNamespace(size_of=lambda units: len(units) * 2**28), SimpleNamespace(threads=lambda: 8)
+    batches = list(_batches(range(5000), run, cluster))
+    assert [unit for batch in batches for unit in batch] == list(range(5000))
+    assert {len(batch) for batch in batches[:250]} == {16}
+    assert {len(batch) for batch in batches[-32:]} == {1}
+    assert list(_batches(range(3), run, None)) == [[0], [1], [2]]

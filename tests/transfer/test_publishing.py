@@ -207,7 +207,7 @@ def test_another_process_can_merge_from_the_ticket_and_an_excerpt(clean, tmp_pat
         with pytest.raises(shardflow.DestinationError, match="has no receipt"):
             stages.write(run)
         with multiprocessing.get_context("spawn").Pool(2) as pool:
-            assert all(pool.starmap(merge_elsewhere, [(run.ticket, u, run.excerpt(u)) for u in [*run.pending, 0]]))
+            assert all(pool.starmap(merge_elsewhere, [(run.ticket, u, run.excerpts([u])) for u in [*run.pending, 0]]))
         stages.write(run)
     assert files_in(tmp_path) == clean
 

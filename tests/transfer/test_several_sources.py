@@ -114,8 +114,7 @@ def test_another_process_reads_the_pinned_files_of_both_stores(replaced, job, s3
             if replaced:
                 s3.pipe_file(f"{s3.bucket}/base/model.safetensors", files_in(base)["model.safetensors"][::-1])
             ticket = replace(pickle.loads(pickle.dumps(run.ticket)), issuer=("elsewhere", 1))
-            for unit in run.pending:
-                merge.fn(ticket, unit, run.excerpt(unit))
+            merge.fn(ticket, run.pending[0], run.excerpts(run.pending))
             stages.write(run)
 
     if replaced:

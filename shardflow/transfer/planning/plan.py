@@ -46,8 +46,15 @@ class Plan(msgspec.Struct):
 
 
 def make_plan(
-    source: Store, layout: Layout, destination: Store, memory: int, workers: int, verbatim: bool = False
+    source: Store,
+    layout: Layout,
+    destination: Store,
+    memory: int,
+    workers: int,
+    verbatim: bool = False,
+    threads: int = 0,
 ) -> Plan:
+    """`threads` are those of a cluster. A small job is cut finely enough for each to get several units."""
     window = Room.of(memory, workers).window
     least = _USUAL_COPY_PART_BYTES if verbatim else _USUAL_PART_BYTES
     usual = min(max(window // 64, least), _LARGEST_CHOSEN_PART_BYTES, window)
@@ -83,7 +90,7 @@ def make_plan(
     lanes = workers if verbatim else _choose_lanes(independent, layout, source, memory, workers)
     window = Room.of(memory, lanes, verbatim).window
     windows = list(batches(independent, window))
-    per_unit = max(min(len(windows) // (4 * lanes), _UNIT_BYTES // window), 1)
+    per_unit = max(min(len(windows) // (4 * max(lanes, threads)), _UNIT_BYTES // window), 1)
     units = [*whole_files, *(list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))]
     every_unit = [*units, *batches(closing, window)]
     plan = Plan(source.url(), layout, fingerprint(source.url(), layout), every_unit, len(units), lanes, verbatim)

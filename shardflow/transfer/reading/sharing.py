@@ -11,9 +11,9 @@ from shardflow.transfer.progress import Progress
 Value = TypeVar("Value")
 
 #: A smaller share would cost more to send than to do, and a larger one would lose much work with its worker.
-LEAST_SHARE_BYTES, _MOST_SHARE_BYTES = 16 * MIB, 4 * GIB
+LEAST_SHARE_BYTES, MOST_SHARE_BYTES = 16 * MIB, 4 * GIB
 #: With several shares for each thread, the threads finish at about the same time.
-_SHARES_PER_THREAD = 4
+SHARES_PER_THREAD = 4
 
 
 class Share(NamedTuple, Generic[Value]):
@@ -49,4 +49,4 @@ def readers_for(size: int) -> Readers | None:
 
 
 def share_bytes(size: int, others: Readers) -> int:
-    return min(max(size // (_SHARES_PER_THREAD * max(others.threads(), 1)), LEAST_SHARE_BYTES), _MOST_SHARE_BYTES)
+    return min(max(size // (SHARES_PER_THREAD * max(others.threads(), 1)), LEAST_SHARE_BYTES), MOST_SHARE_BYTES)

@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Self
 
@@ -56,18 +57,21 @@ class Run:
         if self._worker:
             self._worker.cancel()
 
-    def excerpt(self, unit: int) -> bytes:
-        """What another process needs for a unit. It is encoded, so that Prefect and Dask do not look through it."""
-        return encoding.encode(excerpt(own_runs[self.ticket.run][1].of(unit)))
+    def size_of(self, units: Iterable[int]) -> int:
+        return sum(part.size for unit in units for part in self._plan.units[unit])
+
+    def excerpts(self, units: Iterable[int]) -> bytes:
+        """What another process needs for some units. It is encoded, so that Prefect and Dask do not look through it."""
+        return encoding.encode([excerpt(own_runs[self.ticket.run][1].of(unit)) for unit in units])
 
     def _carry_out(self, units: list[int]) -> None:
         in_parallel(lambda unit: run_unit(self.ticket, unit), units, self._job.workers, self.cancel)
 
-    def credit(self, unit: int) -> None:
-        """Count a unit that another process has done."""
+    def credit(self, units: Iterable[int]) -> None:
+        """Count units that another process has done."""
         if self._worker and self._progress:
             self._worker.raise_if_cancelled()
-            self._progress.advance(sum(part.size for part in self._plan.units[unit]))
+            self._progress.advance(self.size_of(units))
 
     def __enter__(self) -> Self:
         partitioned = self._partitioned
@@ -124,7 +128,7 @@ class Run:
         plan, finished = self._plan, self._kept.receipts
         self.pending = [unit for unit in range(plan.closing) if unit not in finished]
         self.closing = [unit for unit in range(plan.closing, len(plan.units)) if unit not in finished]
-        self._progress = Progress(sum(part.size for unit in finished for part in plan.units[unit]), plan.size)
+        self._progress = Progress(self.size_of(finished), plan.size)
         stores, advance = (self._partitioned.root, self._store), self._progress.advance
         self._worker = Worker(stores, self._job.memory, min(plan.lanes, self._job.workers), advance)
         own_runs[self.ticket.run] = self._worker, Assignments(plan, self._kept.uploads, self._store)
