@@ -84,8 +84,11 @@ def check_structure(value: Any, max_size: int) -> None:
         if id(item) not in measured and level <= MAX_DEPTH:
             measured[id(item)] = depth, size = 0, 1  # What a reference back to it counts as.
             for child in _children(item):
-                below = measure(child, level + 1) if isinstance(child, _CONTAINERS) else (0, 1)
-                depth, size = max(depth, below[0] + 1), size + below[1]
+                if isinstance(child, _CONTAINERS):
+                    below, held = measure(child, level + 1)
+                    depth, size = below + 1 if below >= depth else depth, size + held
+                else:
+                    depth, size = depth or 1, size + 1
             measured[id(item)] = depth, size
         depth, size = measured.get(id(item), (0, 0))
         if level + depth > MAX_DEPTH:
