@@ -13,6 +13,7 @@ from zlib_ng import zlib_ng
 
 from shardflow.errors import CheckpointError, DestinationError, IncompleteCheckpointError
 from shardflow.text import KIB, MIB
+from shardflow.threads import REQUESTS_AT_ONCE
 
 STATE_FOLDER = ".shardflow"
 #: Where sweeps record the checkpoints that failed, at the top of their destination.
@@ -142,6 +143,10 @@ class Store(ABC):
     def real_path(self, path: str = "") -> str:
         """The path with links followed, to tell whether two stores overlap."""
         return self.full_path(path)
+
+    def small_calls_at_once(self) -> int:
+        """How many threads suit calls that move little data and sync nothing."""
+        return REQUESTS_AT_ONCE
 
     def on_bucket(self) -> bool:
         """Whether what is written here goes on to a service, as it also does from a mounted bucket."""

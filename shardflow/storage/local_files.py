@@ -75,6 +75,11 @@ class LocalFiles(Store):
         mount = self._mount(self.root)
         return mount is not None and mount.is_bucket
 
+    def small_calls_at_once(self) -> int:
+        """On a local disk they never wait, so more threads would only compete for the interpreter."""
+        mount = self._mount(self.root)
+        return 1 if mount and mount.is_local else super().small_calls_at_once()
+
     def _can_rename_between(self, one: str, other: str) -> bool:
         """Of two existing folders. A rename cannot leave its mount, even for another of the same device."""
         return os.stat(one).st_dev == os.stat(other).st_dev and self._mount(one) == self._mount(other)

@@ -27,6 +27,10 @@ class Mount(NamedTuple):
         return kind == "fuse" and (not driver or driver in _BUCKET_DRIVERS)
 
     @property
+    def is_local(self) -> bool:
+        return self.type in ("btrfs", "ext4", "overlay", "tmpfs", "xfs", "zfs")
+
+    @property
     def can_rename(self) -> bool:
         return not (self.is_bucket and "mountpoint-s3" in (self.source, self.type.removeprefix("fuse.")))
 

@@ -111,7 +111,8 @@ class Publisher:
             return self._store.assemble(self._files[index].path, self._uploads[index], self._tokens[index])
 
         due = [index for index in range(len(self._files)) if index not in self._completed]
-        staged = {index: file for index, file in zip(due, in_parallel(assemble, due), strict=True) if file}
+        found = in_parallel(assemble, due, self._store.small_calls_at_once())
+        staged = {index: file for index, file in zip(due, found, strict=True) if file}
         if faults := self._faulty(staged):
             in_parallel(self._store.abort, [self._files[index].path for index in faults])
             raise self._changed_on_the_way(faults)

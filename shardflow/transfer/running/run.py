@@ -136,7 +136,9 @@ class Run:
     def _start(self) -> Kept:
         self._discard()
         self._state.start(self._plan)
-        uploads = in_parallel(self._store.begin, [file.path for file in self._plan.layout.files])
+        uploads = in_parallel(
+            self._store.begin, [file.path for file in self._plan.layout.files], self._store.small_calls_at_once()
+        )
         self._state.save_uploads(uploads)
         return Kept(uploads, {}, set())
 

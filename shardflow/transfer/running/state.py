@@ -145,7 +145,7 @@ class RunState:
     def receipts(self, uploads: list[str]) -> dict[int, Receipt]:
         """By unit. One for an upload that was since begun again does not count."""
         files = [file for name, file in self._store.list_folder(_RECEIPTS).files.items() if name.isdigit()]
-        receipts = in_parallel(lambda file: self._load(file.path, Receipt), files)
+        receipts = in_parallel(lambda file: self._load(file.path, Receipt), files, self._store.small_calls_at_once())
         return {
             receipt.unit: receipt
             for file, receipt in zip(files, receipts, strict=True)
