@@ -26,8 +26,9 @@ def merge(ticket: Ticket, unit: int, excerpts: bytes = b"") -> bool:
         for number in [work.unit for work in batch] or [unit]:
             stages.merge(ticket, number)
         return False
+    worker = tickets.workers.get(ticket.run) or _join(ticket, batch[0])
     for work in batch:
-        (tickets.workers.get(ticket.run) or _join(ticket, work)).carry_out(work)
+        worker.carry_out(work)
     return True
 
 
