@@ -1,5 +1,6 @@
 """The ranks that DeepSpeed writes into its file names."""
 
+import functools
 import posixpath
 import re
 from typing import Literal, NamedTuple
@@ -28,7 +29,11 @@ class RankFile(NamedTuple):
 
 
 def parse_rank_file(path: str) -> RankFile | None:
-    name = posixpath.basename(path)
+    return _parse_name(posixpath.basename(path))
+
+
+@functools.lru_cache(maxsize=4096)  # Detection, discovery and the reader each ask several times for every file.
+def _parse_name(name: str) -> RankFile | None:
     for kind, pattern in _PATTERNS if name.endswith("_states.pt") else ():
         if match := re.fullmatch(pattern, name):
             numbers = {key: int(digits) for key, digits in match.groupdict().items() if digits}

@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +20,7 @@ from fsspec.asyn import sync
 from shardflow.errors import StorageError
 from shardflow.storage.base import release_frames
 from shardflow.storage.bucket_names import naming_advice
-from shardflow.storage.s3_wire import Wire, signed
+from shardflow.storage.s3_wire import Wire, hold_back, signed
 from shardflow.storage.secrets import HIDDEN, Secrets
 from shardflow.storage.throttle import Throttle
 
@@ -90,6 +91,8 @@ class _Session:
         self.fs = s3fs.S3FileSystem(**options)
         #: Buckets that have answered this client, which therefore knows their regions.
         self.located: set[str] = set()
+        #: botocore's clients that have our handlers. Registering one again would cost a tenth of each request.
+        self.handled: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class S3Client:
@@ -131,7 +134,10 @@ class S3Client:
     async def _for_bucket(self, session: _Session, bucket: str) -> Any:
         await session.fs.set_session()
         client = await session.fs.get_s3(bucket)
-        client.meta.events.register("before-send.s3", self._note_tokens, unique_id="shardflow-note-tokens")
+        if client not in session.handled:
+            client.meta.events.register("before-send.s3", self._note_tokens, unique_id="shardflow-note-tokens")
+            client.meta.events.register("before-send.s3", hold_back, unique_id="shardflow-hold-back")
+            session.handled.add(client)
         return client
 
     def _connect(self, bucket: str) -> Settings:
@@ -189,7 +195,6 @@ class S3Client:
             return self._wire, await signed(client, operation, lambda: self._send(session, operation, bucket, fields))
 
         wire, request = sync(session.fs.loop, prepare)
-        self._note_tokens(request)
         guard()
         return wire.send(request, body)
 

@@ -17,16 +17,18 @@ import botocore.parsers
 import botocore.utils
 from botocore.httpsession import URLLib3Session
 
-_held: ContextVar[list[Any] | None] = ContextVar("held", default=None)
+#: The event whose request is to be held back, and the list that takes the request.
+_held: ContextVar[tuple[str, list[Any]] | None] = ContextVar("held", default=None)
 
 
 class _HeldBack(Exception):
     """It does not carry the request, whose text shows the signature and the session's token."""
 
 
-def _hold_back(request: Any, **_: Any) -> None:
-    if (held := _held.get()) is not None:
-        held.append(request)
+def hold_back(request: Any, event_name: str, **_: Any) -> None:
+    """`signed` needs this as a handler of the client's `before-send.s3` event."""
+    if (held := _held.get()) and held[0] == event_name:
+        held[1].append(request)
         raise _HeldBack
 
 
@@ -35,10 +37,8 @@ async def signed(client: Any, operation: str, send: Callable[[], Awaitable[Any]]
 
     Other requests go out as usual, since signing for a directory bucket can take a CreateSession.
     """
-    event = f"before-send.s3.{client.meta.method_to_api_mapping[operation]}"
-    client.meta.events.register(event, _hold_back, unique_id=f"shardflow-{event}")
     held: list[Any] = []
-    token = _held.set(held)
+    token = _held.set((f"before-send.s3.{client.meta.method_to_api_mapping[operation]}", held))
     try:
         await send()
     except _HeldBack:

@@ -138,6 +138,11 @@ def _run(data: bytes, load_storage: Callable[[Any], Any], folding: Folding | Non
                 elif code == 0x74:  # TUPLE
                     value, stack = stack, outer.pop()
                     stack.append(tuple(value))
+                elif code == 0x58:  # BINUNICODE
+                    at += 4
+                    size = _INDEX(data, at - 4)[0]
+                    at += size
+                    stack.append(data[at - size : at].decode("utf-8", "surrogatepass"))
                 elif code == 0x2E:  # STOP
                     return stack.pop(), protocol
                 else:
