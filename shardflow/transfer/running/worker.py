@@ -1,6 +1,7 @@
 """Carries out work units: ranged reads, assembly, casts, checksums and uploads, a window at a time."""
 
 import bisect
+import contextlib
 import itertools
 import struct
 import threading
@@ -40,6 +41,8 @@ class Worker:
         self._memory, self._lanes, self._advance = memory, lanes, advance
         self._budget = Budget(memory, lanes)
         self._cancelled = threading.Event()
+        over_a_link = self._source.remote and self._destination.remote
+        self._turns = iter([threading.Lock()] * lanes if over_a_link else ())
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -68,7 +71,10 @@ class Worker:
             for window in windows:
                 self.raise_if_cancelled()
                 if not work.verbatim:
-                    receipt.read += self._assemble(work, window, buffer, scratch, receipt.errors)
+                    # The first windows are read in turn. Lanes that began together would go on reading together and
+                    # uploading together, which leaves each direction of the network idle for half of the time.
+                    with next(self._turns, contextlib.nullcontext()):
+                        receipt.read += self._assemble(work, window, buffer, scratch, receipt.errors)
                     _seal_in_order(work, window, buffer, receipt)
                 self._store(work, window, buffer, receipt)
             del space, buffer, scratch, _
