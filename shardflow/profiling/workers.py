@@ -1,16 +1,6 @@
-"""Analyses files in child processes.
-
-They are plain `python -m` children. Those of multiprocessing would run the caller's script again, and cannot be
-started from a daemonic process such as a Dask worker.
-"""
+"""Analyses files in child processes."""
 
 import contextlib
-import gc
-import os
-import pickle
-import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -18,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from shardflow.errors import ShardflowError
+from shardflow.processes import Child, can_reopen, child_of, cores, serve
 from shardflow.profiling.analysis.window import Analysed, Failure, analyse_file
 from shardflow.storage.base import Entry, Store
 from shardflow.storage.urls import open_store
@@ -64,8 +54,9 @@ def make_units(whole: Unit, store: Store, workers: int) -> list[Unit]:
     """Shares the files out evenly among a multiple of `workers` units."""
     cost = sum(map(_cost, whole.files))
     if not store.remote:  # Local files keep a core busy, so more processes than cores would not help.
-        workers = min(workers, _cores())
-    if workers == 1 or len(whole.files) == 1 or cost < _WORTH_A_PROCESS_BYTES or not _can_travel(whole, store):
+        workers = min(workers, cores())
+    too_little = workers == 1 or len(whole.files) == 1 or cost < _WORTH_A_PROCESS_BYTES
+    if too_little or not can_reopen(store.url() + whole.url, whole.options):
         return [whole]
     count = min(workers * (cost // (workers * _UNIT_BYTES) + 1), len(whole.files))
     shares: list[list[Entry]] = [[] for _ in range(count)]
@@ -77,19 +68,6 @@ def make_units(whole: Unit, store: Store, workers: int) -> list[Unit]:
     return [msgspec.structs.replace(whole, files=share, in_child=True) for share in shares]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _can_travel(unit: Unit, store: Store) -> bool:
-    """Whether the unit can be sent to a child process, and the child would see the same files."""
-    try:
-        pickle.dumps(unit.options)
-    except Exception:  # Options can hold open sessions or locks, which raise errors of any type.
-        return False
-    return bool(sys.executable) and "memory://" not in store.url() + unit.url
-
-
 class Children:
     """Runs units in child processes and counts their progress. Threads may share it, and `stop` kills the children."""
 
@@ -97,7 +75,7 @@ class Children:
         self._uncounted = {file.path: file.size for file in files}
         self._progress = Progress(0, sum(self._uncounted.values()))
         self._groups: dict[tuple[int, ...], tuple[int, ...]] = {}
-        self._running: set[subprocess.Popen[bytes]] = set()
+        self._running: set[Child] = set()
         self._stopped = threading.Event()
 
     def count(self, paths: Iterable[str]) -> None:
@@ -107,7 +85,7 @@ class Children:
     def stop(self) -> None:
         self._stopped.set()
         for child in list(self._running):
-            child.kill()
+            child.process.kill()
 
     def run(self, unit: Unit) -> list[Outcome]:
         done: list[Outcome] = []
@@ -124,33 +102,19 @@ class Children:
 
     def _in_child(self, unit: Unit) -> Iterator[Outcome]:
         """Analyse the files in one child. If it dies, its current file fails, and `run` starts another for the rest."""
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        environment["OPENBLAS_NUM_THREADS"] = "1"
-        # Otherwise glibc hands the buffers of each chunk back to the kernel, and faults them in again for the next.
-        environment |= {"MALLOC_MMAP_THRESHOLD_": str(8 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
-        command = [sys.executable, "-P", "-m", __name__]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
-            assert child.stdin and child.stdout
+        with child_of(__name__) as child:
             self._running.add(child)
             try:
-                with contextlib.suppress(BrokenPipeError), child.stdin:
-                    pickle.dump(unit, child.stdin)
+                child.send(unit)
                 for file in unit.files if not self._stopped.is_set() else ():
-                    try:
-                        outcome = pickle.load(child.stdout)
-                    except (EOFError, pickle.UnpicklingError):
-                        status = child.wait()
+                    if (outcome := child.receive()) is None:
+                        status = child.process.wait()
                         hint = ", perhaps for lack of memory: try fewer --workers" if status == -9 else ""
                         yield Failure(file.path, f"The process that read {file.path} ended with status {status}{hint}.")
                         return
-                    if isinstance(outcome, ShardflowError):
-                        raise outcome
                     yield outcome
             finally:
                 self._running.discard(child)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(0 if sys.exc_info()[0] else 5)
-                child.kill()
 
 
 #: The child processes of the run that this thread works for.
@@ -175,25 +139,10 @@ def analyse_unit(unit: Unit) -> list[Outcome]:
 
 
 def analyse_all(units: Sequence[Unit], workers: int) -> list[Outcome]:
-    at_once = workers if units[0].store().remote else min(workers, _cores())
+    at_once = workers if units[0].store().remote else min(workers, cores())
     with children_for(units) as children:
         return [outcome for done in in_parallel(children.run, units, at_once, children.stop) for outcome in done]
 
 
-def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends its children.
-    unit = pickle.load(sys.stdin.buffer)
-    results = os.dup(1)
-    os.dup2(2, 1)  # Whatever a library prints must not end up among the results.
-    gc.freeze()
-    with contextlib.suppress(BrokenPipeError), open(results, "wb") as parent:
-        try:
-            for outcome in unit.outcomes():
-                pickle.dump(outcome, parent, pickle.HIGHEST_PROTOCOL)
-                parent.flush()
-        except ShardflowError as error:
-            pickle.dump(error, parent)
-
-
 if __name__ == "__main__":
-    _serve()
+    serve(Unit.outcomes)

@@ -7,19 +7,22 @@ from msgspec import structs
 from shardflow.errors import StorageError
 from shardflow.storage.base import Entry, Listing, Pinned, Store
 
+#: By a folder's full path: its listing, and the relative path that it was listed under.
+Listings = dict[str, tuple[Listing, str]]
+
 
 class Snapshot(Store):
     """It has the address of `store`. Its children and parents share its listings, so opening what a search has found
     costs no second listing, and reads the versions that the search saw.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, listings: Listings | None = None) -> None:
+        """`listings` are those of another snapshot of the same store, such as one in another process."""
         super().__init__(store.scheme, store.root)
         self.remote, self.request_cost_bytes = store.remote, store.request_cost_bytes
         self.max_read_bytes = store.max_read_bytes
         self._store = store
-        #: By a folder's full path: its listing, and the relative path that it was listed under.
-        self._listings: dict[str, tuple[Listing, str]] = {}
+        self.listings = listings or {}
 
     @property
     def _here(self) -> Store:
@@ -27,9 +30,9 @@ class Snapshot(Store):
 
     def list_folder(self, folder: str = "") -> Listing:
         key = self.full_path(folder)
-        if key not in self._listings:
-            self._listings[key] = self._here.list_folder(folder), folder
-        listing, listed_as = self._listings[key]
+        if key not in self.listings:
+            self.listings[key] = self._here.list_folder(folder), folder
+        listing, listed_as = self.listings[key]
         if listed_as == folder:
             return listing
         prefix = f"{folder}/" if folder else ""
@@ -38,9 +41,9 @@ class Snapshot(Store):
 
     def stat(self, path: str) -> Entry | None:
         folder, _, name = self.full_path(path).rpartition("/")
-        if folder not in self._listings:
+        if folder not in self.listings:
             return self._here.stat(path)
-        file = self._listings[folder][0].files.get(name)
+        file = self.listings[folder][0].files.get(name)
         return file and structs.replace(file, path=path)
 
     def read_into(self, file: Pinned, offset: int, buffer: memoryview) -> None:

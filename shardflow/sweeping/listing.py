@@ -1,10 +1,11 @@
 """`list`: every checkpoint under a root, whether it is whole, and whether it has been converted."""
 
+import contextlib
 import posixpath
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shardflow.conversion.condition import State, condition_of, quick_condition
 from shardflow.errors import CheckpointError, StorageError
@@ -13,8 +14,9 @@ from shardflow.formats.search import search
 from shardflow.options.formats import Reading
 from shardflow.options.jobs import Source
 from shardflow.options.unattended import CONVERSIONS, ListOptions
+from shardflow.processes import can_reopen, child_of, cores, serve
 from shardflow.storage.base import Store
-from shardflow.storage.snapshot import Snapshot
+from shardflow.storage.snapshot import Listings, Snapshot
 from shardflow.storage.urls import open_store
 from shardflow.sweeping.failures import Failure, Failures, versions_of
 from shardflow.sweeping.results import Wanted, copy_folder, has_copy, has_read, place_in_first_release, state_of
@@ -25,6 +27,8 @@ from shardflow.transfer.publishing.manifest import read_manifest
 from shardflow.transfer.reading.tree import list_tree
 
 ResultState = Literal["current", "missing", "outdated"]
+#: Headers and requests keep one core busy. This many checkpoints take longer than starting a process for them.
+_WORTH_A_PROCESS, _MOST_PROCESSES = 150, 4
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,7 @@ class CheckpointList:
 
 
 def list_checkpoints(options: ListOptions) -> CheckpointList:
-    started, root = time.monotonic(), Snapshot(open_store(options.source, options.source_options))
-    results = Snapshot(open_store(options.destination, options.destination_options)) if options.destination else None
+    started, (root, results) = time.monotonic(), _stores(options)
     listing = root.list_folder()
     if not listing.files and not listing.folders:
         if (parent := root.parent()) and parent.stat(posixpath.basename(root.root)):
@@ -65,11 +68,47 @@ def list_checkpoints(options: ListOptions) -> CheckpointList:
         if root.needs_creating():
             raise CheckpointError(f"{root.url()} does not exist. Check the path.")
     runs, unreadable = search(root, excluded=[results.url()] if results else [])
-    lister = _Lister(root, results, Source(options.source, Reading(), options.source_options))
-    rows = in_parallel(lister.describe, [candidate for run in runs for candidate in reversed(run)])
+    rows = _rows(_Share(options, root.listings, [one for run in runs for one in reversed(run)]), root, results)
     rows += [_unreadable(path, unreadable[path]) for path in sorted(unreadable, key=natural_key)]
     seconds = round(time.monotonic() - started, 3)
     return CheckpointList(root.url(), results.url() if results else None, tuple(rows), seconds)
+
+
+def _stores(options: ListOptions, listings: Listings | None = None) -> tuple[Snapshot, Snapshot | None]:
+    root = Snapshot(open_store(options.source, options.source_options), listings)
+    return root, Snapshot(open_store(options.destination, options.destination_options)) if options.destination else None
+
+
+class _Share(NamedTuple):
+    """The checkpoints that one process describes, with the listings in which the search found them."""
+
+    options: ListOptions
+    listings: Listings
+    candidates: list[Candidate]
+
+    def rows(self, root: Store, results: Store | None) -> list[ListedCheckpoint]:
+        source = Source(self.options.source, Reading(), self.options.source_options)
+        return in_parallel(_Lister(root, results, source).describe, self.candidates)
+
+    def rows_in_a_child(self) -> Iterator[list[ListedCheckpoint]]:
+        yield self.rows(*_stores(self.options, self.listings))
+
+
+def _rows(whole: _Share, root: Store, results: Store | None) -> list[ListedCheckpoint]:
+    """Describe every checkpoint, in order. This process takes the first share, and that of any child that fails."""
+    options, candidates = whole.options, whole.candidates
+    count = min(len(candidates) // _WORTH_A_PROCESS, cores(), _MOST_PROCESSES)
+    sides = (options.source, options.source_options), (options.destination or "", options.destination_options)
+    if count < 2 or not all(can_reopen(str(url), given or {}) for url, given in sides):
+        return whole.rows(root, results)
+    own, *others = (whole._replace(candidates=candidates[first::count]) for first in range(count))
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(child_of(__name__, quiet=True)) for _ in others]
+        for child, share in zip(children, others, strict=True):
+            child.send(share)
+        found = [own.rows(root, results)]
+        found += [child.receive() or share.rows(root, results) for child, share in zip(children, others, strict=True)]
+    return [found[index % count][index // count] for index in range(len(candidates))]
 
 
 def _unreadable(path: str, reason: str) -> ListedCheckpoint:
@@ -150,3 +189,7 @@ def _results_of(candidate: Candidate, results: Store) -> Iterator[Wanted]:
         manifest = read_manifest(above, "")
         if manifest and any(file.path == candidate.name for file in manifest.source.files):
             yield Wanted(manifest.verb, place, None, candidate.folder)
+
+
+if __name__ == "__main__":
+    serve(lambda share: share.rows_in_a_child())

@@ -32,7 +32,7 @@ def rows_of(folder):
 def in_children(monkeypatch):
     """Even these small traces are shared out, whatever the machine."""
     monkeypatch.setattr(workers, "_WORTH_A_PROCESS_BYTES", 0)
-    monkeypatch.setattr(workers, "_cores", lambda: 2)
+    monkeypatch.setattr(workers, "cores", lambda: 2)
 
 
 def test_the_command_prints_findings_and_writes_files_that_agree(cli, tmp_path):

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
 
 import shardflow
+from shardflow.sweeping import listing
 from tests.support.buckets import upload
 from tests.support.cases import files_in, model_file, optimizer_file
 from tests.support.damage import cut
@@ -41,6 +43,21 @@ def test_every_format_is_listed_newest_first_and_nothing_is_written(cli, tmp_pat
     assert {one["result"] for one in printed["checkpoints"]} == {"missing"}
     assert versions(tmp_path) == before
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("child_dies", [False, True])
+def test_child_processes_give_the_same_list(child_dies, monkeypatch, tmp_path):
+    folders = saves(tmp_path / "root" / "run", 1, 2, 3, 4, 5)
+    cut(largest_file(folders[1]))
+    fields = "format", "step", "size", "state", "result", "detail"
+    alone, here, describe = listed(tmp_path, *fields), [], listing._Lister.describe
+    monkeypatch.setattr(listing._Lister, "describe", lambda self, one: here.append(one) or describe(self, one))
+    monkeypatch.setattr(listing, "_WORTH_A_PROCESS", 2)
+    monkeypatch.setattr(listing, "cores", lambda: 2)
+    if child_dies:
+        monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    assert list(listed(tmp_path, *fields).items()) == list(alone.items())
+    assert len(here) == (5 if child_dies else 3)
 
 
 @pytest.mark.parametrize("kind", ["dcp", "megatron"])
