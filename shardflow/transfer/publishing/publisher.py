@@ -22,6 +22,8 @@ from shardflow.transfer.running.lease import Lease
 from shardflow.transfer.running.state import Journal, Receipt, RunState
 
 logger = logging.getLogger("shardflow")
+#: Even on a local disk, making a file appear waits for its folder to be synced.
+_SYNCS_AT_ONCE = 4
 
 
 class Publisher:
@@ -162,7 +164,11 @@ class Publisher:
         store, files = self._store, self._files
         indices = [index for index, file in enumerate(files) if file.entry_point == entry_points]
         due = [index for index in indices if index not in self._completed]
-        in_parallel(lambda index: store.complete(files[index].path, self._uploads[index], self._tokens[index]), due)
+        in_parallel(
+            lambda index: store.complete(files[index].path, self._uploads[index], self._tokens[index]),
+            due,
+            max(store.small_calls_at_once(), _SYNCS_AT_ONCE),
+        )
         present = places.list_around(store, (files[index].path for index in indices))
         if faults := self._faulty({index: present.get(files[index].path) for index in indices}):
             ownership.withdraw(store, filter(None, (present.get(files[index].path) for index in faults)))
