@@ -17,6 +17,7 @@ from benchmarks import (
     flow_overhead,
     listing,
     local,
+    mapped,
     megatron,
     merging,
     quantization,
@@ -31,7 +32,7 @@ from benchmarks.rounds import Bench
 from tests.support.environment import isolate
 
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
-_RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron
+_RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron, mapped.mapped
 _COMPUTED = quantization.quantization, merging.merging, differences.differences, averaging.averaging
 _REMOTE = remote.bucket_export, remote.migrate, listing.listing, remote.tls, bucket_memory.bucket_memory
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask

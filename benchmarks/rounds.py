@@ -4,6 +4,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from benchmarks.measure import SHARDFLOW, Command, Measurement, measure
 _MAKER = Path(__file__).parents[1] / "tests" / "oracle" / "make_large_checkpoint.py"
 #: Layers and vocabulary.
 _LLAMAS = {"0.6 GB": (2, 6500), "2.0 GB": (8, 12288), "5.9 GB": (24, 32003)}
+#: A race of three rounds begins no further one after this long. Its slow peer would add minutes, and little else.
+_LONGEST_RACE_S = 75
 Contender = Command | Callable[[], Measurement]
 
 
@@ -44,13 +47,15 @@ class Bench:
         their order, and may use each other's output.
         """
         results: dict[str, list[Measurement]] = {name: [] for name in contenders}
-        first, *others = contenders.items()
+        (first, *others), deadline = contenders.items(), time.monotonic() + _LONGEST_RACE_S * self.rounds / 3
         for turn in range(self.rounds):
+            if time.monotonic() > deadline:
+                break
             for name, contender in [*others, first] if turn % 2 else [first, *others]:
                 results[name].append(contender() if callable(contender) else measure(contender))
             after_round()
         medians = [Measurement(*map(statistics.median, zip(*runs, strict=True))) for runs in results.values()]
-        print(f"\n{title}: medians of {self.rounds} rounds")
+        print(f"\n{title}: medians of {len(results[first[0]])} rounds")
         for (name, runs), median in zip(results.items(), medians, strict=True):
             walls = sorted(run.wall_s for run in runs)
             ratio = median.wall_s / medians[0].wall_s

@@ -91,7 +91,9 @@ def make_plan(
     window = Room.of(memory, lanes, verbatim).window
     windows = list(batches(independent, window))
     per_unit = max(min(len(windows) // (4 * max(lanes, threads)), _UNIT_BYTES // window), 1)
-    units = [*whole_files, *(list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))]
+    # Files of one kind lie together. Mixed, those that need computing keep the cores busy while others are written.
+    units = [whole_files[index] for index in spread(len(whole_files))]
+    units += (list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))
     every_unit = [*units, *batches(closing, window)]
     plan = Plan(source.url(), layout, fingerprint(source.url(), layout), every_unit, len(units), lanes, verbatim)
     check_memory(plan, memory)
