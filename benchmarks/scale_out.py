@@ -20,8 +20,12 @@ from tests.support.orchestration import configured, dask_cluster
 from tests.support.servers import prefect_server
 from tests.support.synthetic import Model, Settings
 
-#: Bytes a second, each way. It is so low that the links are the limit, and not the cores that all workers share.
-_LINK = 10e6
+#: Each job's options, and its link's bytes a second each way. The links are so slow that they are the limit, and not
+#: the cores that all workers share. `verify` reads twice as much, so its link is twice as fast.
+_JOBS: dict[str, tuple[dict[str, Any], float]] = {
+    "reshape": ({"dp": 3, "memory": "64MiB"}, 12.5e6),
+    "verify": ({}, 25e6),
+}
 _WANTED_GAIN = 3.2
 #: What a machine with a 25 Gbit/s link moves in a second, and DeepSeek-V3's weights in bfloat16.
 _MACHINE, _FRONTIER_BYTES = 25e9 / 8, 2 * 671e9
@@ -30,19 +34,19 @@ _MACHINE, _FRONTIER_BYTES = 25e9 / 8, 2 * 671e9
 class _Pace:
     """Lets bytes through at the link's rate, whichever connection they come from."""
 
-    def __init__(self) -> None:
-        self._free_at, self._turn = 0.0, threading.Lock()
+    def __init__(self, rate: float) -> None:
+        self._rate, self._free_at, self._turn = rate, 0.0, threading.Lock()
 
     def wait(self, size: int) -> None:
         with self._turn:
-            self._free_at = until = max(self._free_at, time.monotonic() - 0.02) + size / _LINK
+            self._free_at = until = max(self._free_at, time.monotonic() - 0.02) + size / self._rate
         time.sleep(max(until - time.monotonic(), 0))
 
 
 @contextlib.contextmanager
-def _link(endpoint: str) -> Iterator[str]:
+def _link(endpoint: str, rate: float) -> Iterator[str]:
     """Yields the address of a relay on loopback, which passes connections on to the endpoint at the link's rate."""
-    target, up, down = ("127.0.0.1", int(endpoint.rpartition(":")[2])), _Pace(), _Pace()
+    target, up, down = ("127.0.0.1", int(endpoint.rpartition(":")[2])), _Pace(rate), _Pace(rate)
 
     def pump(source: socket.socket, sink: socket.socket, pace: _Pace) -> None:
         with contextlib.suppress(OSError):
@@ -77,30 +81,29 @@ def _seconds(config: dict[str, Any], scheduler: str) -> float:
 
 def scale_out(bench: Bench) -> None:
     """Each worker reaches MinIO through its own link. Times are whole flows', on workers that have run one before."""
-    root, taken = bench.checkpoint("0.6 GB"), dict[str, list[float]]()
+    root, taken = bench.checkpoint("2.0 GB"), dict[str, list[float]]()
     with service(bench.scratch, "first") as store, prefect_server(bench.scratch) as api, configured(api):
         os.environ["STORE"], options = store.endpoint, {"endpoint_url": "env:STORE"}
         paths = {"source": store.upload(root, "source"), "destination": "s3://bench/out"}
         common = paths | {"source_options": options, "destination_options": options}
-        jobs = {"reshape": {"dp": 3, "memory": "64MiB"}, "verify": {}}
+        small = {"source": store.upload(bench.checkpoint("0.6 GB"), "small"), "flow": "export"}
         for count in (1, 4):
             (folder := bench.scratch / f"dask{count}").mkdir()
             with contextlib.ExitStack() as stack:
                 scheduler = stack.enter_context(dask_cluster(folder, workers=count, threads=2))[0]
                 client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
                 client.run(lambda at=store.endpoint: os.environ.update(STORE=at))
-                for verb, own in jobs.items():
-                    _seconds(common | own | {"flow": verb}, scheduler)
+                _seconds(common | small, scheduler)
                 store.remove("out")
-                for worker in client.nthreads():
-                    link = stack.enter_context(_link(store.endpoint))
-                    client.run(lambda at=link: os.environ.update(STORE=at), workers=[worker])
-                for verb, own in jobs.items():
+                for verb, (own, rate) in _JOBS.items():
+                    for worker in client.nthreads():
+                        link = stack.enter_context(_link(store.endpoint, rate))
+                        client.run(lambda at=link: os.environ.update(STORE=at), workers=[worker])
                     taken.setdefault(verb, []).append(_seconds(common | own | {"flow": verb}, scheduler))
             store.remove("out")
-    print(f"\n0.6 GB on MinIO, with a link of {_LINK / 1e6:.0f} MB/s for each Dask worker")
+    print("\n2.0 GB on MinIO, with a link for each Dask worker")
     for verb, (one, four) in taken.items():
-        found = f"{one / four:.2f} times, {one:.1f} s against {four:.1f} s"
+        found = f"{one / four:.2f} times, {one:.1f} s against {four:.1f} s at {_JOBS[verb][1] / 1e6} MB/s"
         bench.target(
             f"{verb} on four workers {_WANTED_GAIN} times as fast as on one", one / four >= _WANTED_GAIN, found
         )

@@ -62,7 +62,11 @@ def child_of(module: str, quiet: bool = False) -> Iterator[Child]:
     environment["OPENBLAS_NUM_THREADS"] = "1"
     # Otherwise glibc hands large buffers back to the kernel after each use, and faults them in again for the next.
     environment |= {"MALLOC_MMAP_THRESHOLD_": str(8 * MIB), "MALLOC_TRIM_THRESHOLD_": str(32 * MIB)}
-    command, pipe, printed = [sys.executable, "-P", "-m", module], subprocess.PIPE, subprocess.DEVNULL if quiet else None
+    command, pipe, printed = (
+        [sys.executable, "-P", "-m", module],
+        subprocess.PIPE,
+        subprocess.DEVNULL if quiet else None,
+    )
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=printed, env=environment) as process:
         try:
             yield Child(process)

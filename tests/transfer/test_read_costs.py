@@ -1,6 +1,8 @@
 """What a job reads, counted at the store: little more than it needs, in few requests, and as a dry run foresees."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import shardflow
 from shardflow.transfer import preview
@@ -43,3 +45,13 @@ def test_a_small_sample_ends_the_count_only_for_a_vast_job(wide, tmp_path, monke
     monkeypatch.setattr(preview, "_SAMPLED_PIECES", 100)
     monkeypatch.setattr(preview, "_SAMPLED_UNITS", 2)
     assert not shardflow.reshape(wide, tmp_path, dp=48, memory="1MiB", dry_run=True).estimated
+
+
+def test_the_parts_of_a_transposed_tensor_share_their_reads(reads, tmp_path, monkeypatch):
+    """Each part holds some columns of every stored row."""
+    stored = torch.arange(512 * 2048, dtype=torch.float32).reshape(2048, 512)
+    torch.save({"w": stored.T}, tmp_path / "model.pt")
+    monkeypatch.setattr("shardflow.transfer.planning.plan._USUAL_PART_BYTES", 2**19)
+    shardflow.export(tmp_path / "model.pt", tmp_path / "out", prefect=False)
+    assert sum(reads) < 1.1 * stored.nbytes
+    assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["w"], stored.T)

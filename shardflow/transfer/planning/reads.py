@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.extents import NO_FILE
 from shardflow.checkpoint.layout import Layout, Slice
-from shardflow.checkpoint.pieces import Derived
 from shardflow.storage.base import Store
 from shardflow.text import KIB, MIB
 from shardflow.transfer.planning.batching import Batch, Batcher
@@ -66,7 +65,7 @@ def _largest_read(store: Store, scratch_bytes: int) -> int:
 
 def _steps(layout: Layout, slices: Sequence[Slice], limit: int) -> Steps:
     steps = Steps()
-    for position, index, start, stop, dtype in _joined(layout, slices):
+    for position, index, start, stop, dtype in _joined(slices):
         tensor = layout.tensors[index]
         most = max(limit // itemsize(tensor.dtype), 1)
         extents = layout.sources.locate(tensor, start, stop, most)
@@ -74,11 +73,15 @@ def _steps(layout: Layout, slices: Sequence[Slice], limit: int) -> Steps:
     return steps
 
 
-def _joined(layout: Layout, slices: Sequence[Slice]) -> list[Slice]:
-    """Join a derived tensor's neighbouring slices, since both would work out the blocks on their border."""
+def _joined(slices: Sequence[Slice]) -> list[Slice]:
+    """Join a tensor's neighbouring slices.
+
+    Apart, each slice of a transposed tensor would read all its stored rows, and two slices of a derived one would both
+    work out the blocks on their border.
+    """
     joined: list[Slice] = []
     for one in slices:
-        last = joined[-1] if joined and isinstance(layout.tensors[one.tensor].pieces, Derived) else None
+        last = joined[-1] if joined else None
         end = last and last.offset + (last.stop - last.start) * itemsize(last.dtype)
         if last and (end, last.tensor, last.stop, last.dtype) == (one.offset, one.tensor, one.start, one.dtype):
             joined[-1] = last._replace(stop=one.stop)
