@@ -34,10 +34,11 @@ from tests.support.environment import isolate
 _LOCAL = local.export, local.cast, local.reshape, local.memory, local.tensor_parallel, dcp_export.dcp
 _RANK_FILES = rank_files.verl_export, rank_files.shards_export, megatron.megatron, mapped.mapped
 _COMPUTED = quantization.quantization, merging.merging, differences.differences, averaging.averaging
-_REMOTE = remote.bucket_export, remote.migrate, listing.listing, remote.tls, bucket_memory.bucket_memory
+_REMOTE = remote.bucket_export, remote.migrate, listing.listing, remote.tls
 _OTHERS = scale.scale, scale.many_files, scale.start_up, flow_overhead.flow, dask_reshape.dask
 _DASK = scale_out.scale_out, scale_out.unit_cost
-_FRONTIER = dcp_metadata.dcp_metadata, deepseek.deepseek_plans, deepseek.deepseek_slice
+_FRONTIER = dcp_metadata.dcp_metadata, deepseek.deepseek_plans
+_MEMORY = deepseek.deepseek_slice, bucket_memory.bucket_memory
 _RELEASE = (
     regression.release_on_disk,
     regression.release_on_minio,
@@ -46,7 +47,7 @@ _RELEASE = (
 )
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (*_LOCAL, *_RANK_FILES, *_COMPUTED, *_REMOTE, *_OTHERS, *_DASK, *_FRONTIER, *_RELEASE)
+    for benchmark in (*_LOCAL, *_RANK_FILES, *_COMPUTED, *_REMOTE, *_OTHERS, *_DASK, *_FRONTIER, *_RELEASE, *_MEMORY)
 }
 
 
