@@ -55,6 +55,7 @@ def make_plan(
     threads: int = 0,
 ) -> Plan:
     """`threads` are those of a cluster. A job is cut finely enough for them to finish at about the same time."""
+    identity = fingerprint(source.url(), layout)  # It encodes the layout, so it goes before the parts take memory.
     window = Room.of(memory, workers).window
     least = _USUAL_COPY_PART_BYTES if verbatim else _USUAL_PART_BYTES
     usual = min(max(window // 64, least), _LARGEST_CHOSEN_PART_BYTES, window)
@@ -95,7 +96,7 @@ def make_plan(
     units = [whole_files[index] for index in spread(len(whole_files))]
     units += (list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))
     every_unit = [*units, *batches(closing, window)]
-    plan = Plan(source.url(), layout, fingerprint(source.url(), layout), every_unit, len(units), lanes, verbatim)
+    plan = Plan(source.url(), layout, identity, every_unit, len(units), lanes, verbatim)
     check_memory(plan, memory)
     return plan
 
