@@ -54,7 +54,7 @@ def make_plan(
     verbatim: bool = False,
     threads: int = 0,
 ) -> Plan:
-    """`threads` are those of a cluster. A job is cut finely enough for them to finish at about the same time."""
+    """`threads` are those of a cluster. A small job is cut finely enough for each to get several units."""
     identity = fingerprint(source.url(), layout)  # It encodes the layout, so it goes before the parts take memory.
     window = Room.of(memory, workers).window
     least = _USUAL_COPY_PART_BYTES if verbatim else _USUAL_PART_BYTES
@@ -91,7 +91,7 @@ def make_plan(
     lanes = workers if verbatim else _choose_lanes(independent, layout, source, memory, workers)
     window = Room.of(memory, lanes, verbatim).window
     windows = list(batches(independent, window))
-    per_unit = max(min(len(windows) // max(4 * lanes, 16 * threads), _UNIT_BYTES // window), 1)
+    per_unit = max(min(len(windows) // (4 * max(lanes, threads)), _UNIT_BYTES // window), 1)
     # Files of one kind lie together. Mixed, those that need computing keep the cores busy while others are written.
     units = [whole_files[index] for index in spread(len(whole_files))]
     units += (list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))
