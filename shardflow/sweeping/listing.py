@@ -95,7 +95,7 @@ class _Share(NamedTuple):
 
 
 def _rows(whole: _Share, root: Store, results: Store | None) -> list[ListedCheckpoint]:
-    """Describe every checkpoint, in order. This process takes the first share, and that of any child that fails."""
+    """Describe every checkpoint, in order. This process takes the first share, and that of any child that dies."""
     options, candidates = whole.options, whole.candidates
     count = min(len(candidates) // _WORTH_A_PROCESS, cores(), _MOST_PROCESSES)
     sides = (options.source, options.source_options), (options.destination or "", options.destination_options)
