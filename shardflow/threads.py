@@ -1,6 +1,7 @@
 """Running many blocking calls at once."""
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -34,3 +35,24 @@ def in_parallel(
         raise
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class Cores:
+    """Leave to keep `count` processors busy, which several threads share.
+
+    The first to ask gets them all, and the next one waits. So the first can write its result while the next computes.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count, self._free = count, threading.Semaphore(count)
+
+    def share_out(self, function: Callable[[Item], None], items: Sequence[Item], most_threads: int) -> None:
+        """Each thread takes one unbroken stretch of the items."""
+        step = max(-(-len(items) // min(self._count, most_threads)), 1)
+
+        def stretch(start: int) -> None:
+            with self._free:
+                for item in items[start : start + step]:
+                    function(item)
+
+        in_parallel(stretch, range(0, len(items), step), self._count)

@@ -35,6 +35,12 @@ class Grid(NamedTuple):
     source_strides: tuple[int, ...]
     target_strides: tuple[int, ...]
 
+    @property
+    def transposes(self) -> bool:
+        """Whether the stored elements are neighbours along one axis, and the wanted ones along another."""
+        stored, wanted = self.source_strides, self.target_strides
+        return 1 in stored and 1 in wanted and stored.index(1) != wanted.index(1)
+
 
 class Extent(NamedTuple):
     """`length` stored elements from a byte offset, for the tensor's elements from `start` in row-major order.
@@ -57,6 +63,8 @@ class Locator(NamedTuple):
     stripes: Sequence[Stripes]
     itemsize: int
     max_span: int
+    #: A grid that transposes may span this many instead.
+    max_transposed_span: int = 0
 
     def locate(self, pieces: Pieces, shape: tuple[int, ...], start: int, stop: int) -> Iterator[Extent]:
         if isinstance(pieces, Striped):  # By far the most frequent case, so it goes without boxes.
@@ -139,10 +147,11 @@ class Locator(NamedTuple):
             box = pending.pop().simplified()
             wanted, stored = box.positions
             at, length = offset + stored.first * self.itemsize, span(box.sizes, stored.steps)
+            grid = Grid(box.sizes, stored.steps, wanted.steps)
             if wanted.steps == stored.steps and stored.steps in ((), (1,)):
                 yield Extent(file, at, wanted.first, length, None, computed)
-            elif length <= self.max_span:
-                yield Extent(file, at, wanted.first, length, Grid(box.sizes, stored.steps, wanted.steps), computed)
+            elif length <= self.max_span or (length <= self.max_transposed_span and grid.transposes):
+                yield Extent(file, at, wanted.first, length, grid, computed)
             else:
                 axis = box.widest_axis(stored.steps)
                 half = box.sizes[axis] // 2

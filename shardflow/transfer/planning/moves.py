@@ -108,7 +108,7 @@ class Steps:
         into: Operand | None = None,
         widened: bool = False,
     ) -> None:
-        """Add the steps for a tensor's extents. Element 0 has the position `origin`; a move has at most `most`."""
+        """Add the steps for a tensor's extents. Element 0 has the position `origin`; runs are cut every `most`."""
         size, new_size = itemsize(tensor.dtype), itemsize(dtype)
         for file, offset, start, length, grid, computed in extents:
             position, moves = origin + start * new_size, self.moves
@@ -119,8 +119,9 @@ class Steps:
                     self.computations += (Computation(piece, box, position, tensor, dtype, into) for box in boxes)
                     continue
                 moves = self.zeros
-            for done in range(0, length, most):
-                count, at = min(most, length - done), position + done * new_size
+            step = length if grid else most
+            for done in range(0, length, step):
+                count, at = min(step, length - done), position + done * new_size
                 moves.append(Move(file, offset + done * size, count * size, at, tensor, dtype, grid, into, widened))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardflow.checkpoint.dtypes import itemsize
-from shardflow.checkpoint.extents import NO_FILE
+from shardflow.checkpoint.extents import NO_FILE, Locator
 from shardflow.checkpoint.layout import Layout, Slice
 from shardflow.storage.base import Store
 from shardflow.text import KIB, MIB
@@ -20,6 +20,8 @@ Buffer = NDArray[np.uint8]
 #: The least scratch space for computed tensors. A caller that has less, as for a sample, is lent this much.
 LEAST_COMPUTING_BYTES = 512 * KIB
 _LARGEST_READ_BYTES = 64 * MIB
+#: A read of a transposed tensor gives each wanted row a short run, and copying is slow unless it has many stored rows.
+_TRANSPOSED_READ_BYTES = 4 * MIB
 _UNWANTED_SHARE = 0.03
 #: A request's own headers are as long as a gap of this size.
 _HEADER_BYTES = KIB
@@ -49,10 +51,11 @@ def plan_reads(layout: Layout, slices: Iterable[Slice], store: Store, scratch_by
     """
     slices = list(slices)
     limit = _largest_read(store, scratch_bytes)
-    steps, room = _steps(layout, slices, limit), max(scratch_bytes, LEAST_COMPUTING_BYTES) // 2
+    transposed = min(_TRANSPOSED_READ_BYTES, scratch_bytes // 8)
+    steps, room = _steps(layout, slices, limit, transposed), max(scratch_bytes, LEAST_COMPUTING_BYTES) // 2
     if steps.computations and limit != _largest_read(store, room):
         limit = _largest_read(store, room)
-        steps = _steps(layout, slices, limit)
+        steps = _steps(layout, slices, limit, transposed)
     batches = list(Batcher(layout.sources, room, limit).batches(steps.computations))
     batches[0].moves += steps.moves
     batches[0].zeros += steps.zeros
@@ -63,12 +66,14 @@ def _largest_read(store: Store, scratch_bytes: int) -> int:
     return min(scratch_bytes, max(store.max_read_bytes, min(scratch_bytes // 32, _LARGEST_READ_BYTES)))
 
 
-def _steps(layout: Layout, slices: Sequence[Slice], limit: int) -> Steps:
+def _steps(layout: Layout, slices: Sequence[Slice], limit: int, transposed_limit: int) -> Steps:
     steps = Steps()
     for position, index, start, stop, dtype in _joined(slices):
         tensor = layout.tensors[index]
-        most = max(limit // itemsize(tensor.dtype), 1)
-        extents = layout.sources.locate(tensor, start, stop, most)
+        size = itemsize(tensor.dtype)
+        most = max(limit // size, 1)
+        locator = Locator(layout.sources.stripes, size, most, transposed_limit // size)
+        extents = locator.locate(tensor.pieces, tensor.shape, start, stop)
         steps.add(extents, tensor, dtype, position - start * itemsize(dtype), most)
     return steps
 

@@ -16,6 +16,7 @@ from shardflow.errors import CheckpointError
 from shardflow.transfer.planning.moves import Computation, Operand
 from shardflow.transfer.planning.reads import Buffer
 from shardflow.transfer.reading.allocator import keep_temporaries
+from shardflow.transfer.reading.transposing import copy_bits
 from shardflow.transforms.operations import find_operation
 
 #: The most elements in one call's result and inputs. Its temporary arrays then stay in the processor's cache, and are
@@ -66,7 +67,7 @@ def compute(computation: Computation, operands: Sequence[tuple[Operand, Buffer]]
 def copy_as(source: NDArray[Any], tensor: Tensor, target: NDArray[Any], dtype: str) -> None:
     """Copy some of a tensor's elements, and cast them to `dtype`."""
     if tensor.dtype == dtype:
-        target[...] = source
+        copy_bits(source, target)
     elif (value := cast_into(source, tensor.dtype, target, dtype)) is not None:
         raise CheckpointError(
             f"{tensor.name} holds {value:g}, which would become infinite in {dtype}. Choose a type with more range."

@@ -14,7 +14,7 @@ from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.layout import Layout, Slice
 from shardflow.checkpoint.model import Sources, Tensor
 from shardflow.storage.base import Store
-from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
+from shardflow.threads import REQUESTS_AT_ONCE, Cores, in_parallel
 from shardflow.transfer.planning.moves import Computation, Move
 from shardflow.transfer.planning.reads import LEAST_COMPUTING_BYTES, Buffer, Read, Round, plan_reads
 from shardflow.transfer.reading.checksums import Span
@@ -28,13 +28,16 @@ def perform_reads(
     buffer: Buffer,
     scratch: Buffer,
     errors: dict[str, float] | None = None,
+    cores: Cores | None = None,
 ) -> list[Span]:
     """Fill the buffer, and return the CRCs of what was read. `scratch` must have the size that was planned for.
 
-    `errors` is given the largest error of quantization so far, for each tensor that has one.
+    `errors` is given the largest error of quantization so far, for each tensor that has one. `cores` share the
+    work of transposing what is read from a disk.
     """
     errors = {} if errors is None else errors
-    return [span for one in rounds for span in _perform_round(layout.sources, one, store, buffer, scratch, errors)]
+    done = (_perform_round(layout.sources, one, store, buffer, scratch, errors, cores) for one in rounds)
+    return list(itertools.chain.from_iterable(done))
 
 
 def read_elements(sources: Sources, tensor: Tensor, start: int, stop: int, store: Store) -> tuple[Buffer, list[Span]]:
@@ -46,7 +49,13 @@ def read_elements(sources: Sources, tensor: Tensor, start: int, stop: int, store
 
 
 def _perform_round(
-    sources: Sources, planned: Round, store: Store, buffer: Buffer, scratch: Buffer, errors: dict[str, float]
+    sources: Sources,
+    planned: Round,
+    store: Store,
+    buffer: Buffer,
+    scratch: Buffer,
+    errors: dict[str, float],
+    cores: Cores | None,
 ) -> list[Span]:
     reads, batch = planned
     if batch.computations and len(scratch) < LEAST_COMPUTING_BYTES:
@@ -56,7 +65,7 @@ def _perform_round(
     def target_of(step: Move | Computation) -> Buffer:
         return (buffer if step.into is None else operands[step.into])[step.position :]
 
-    spans = _read(sources, reads, store, target_of, scratch[batch.size :])
+    spans = _read(sources, reads, store, target_of, scratch[batch.size :], cores)
     for move in batch.zeros:
         shape, _, strides = _grid_of(move)
         target = _strided(target_of(move), move.dtype, shape, strides)
@@ -70,11 +79,16 @@ def _perform_round(
 
 
 def _read(
-    sources: Sources, reads: list[Read], store: Store, target_of: Callable[[Move], Buffer], scratch: Buffer
+    sources: Sources,
+    reads: list[Read],
+    store: Store,
+    target_of: Callable[[Move], Buffer],
+    scratch: Buffer,
+    cores: Cores | None,
 ) -> list[Span]:
     """Reads take turns at the scratch space, because allocating for each would leave freed memory with every thread."""
     largest = max((read.stop - read.start for read in reads), default=1)
-    threads = min(REQUESTS_AT_ONCE, len(scratch) // largest) if store.remote else 1
+    threads = min(REQUESTS_AT_ONCE, len(scratch) // largest)
     free = [scratch[index * largest :][:largest] for index in range(threads)]
     spans: list[Span] = []
 
@@ -97,8 +111,16 @@ def _read(
         finally:
             free.append(space)
 
-    in_parallel(perform, reads, threads)
+    if cores and not store.remote and _mostly_transposed(reads):
+        cores.share_out(perform, reads, threads)  # Neighbours fill the same cache lines, and so stay with one thread.
+    else:
+        in_parallel(perform, reads, threads if store.remote else 1)
     return spans
+
+
+def _mostly_transposed(reads: list[Read]) -> bool:
+    transposed = sum(read.stop - read.start for read in reads if (grid := read.moves[0].grid) and grid.transposes)
+    return 2 * transposed > sum(read.stop - read.start for read in reads)
 
 
 def _spans(read: Read, data: Buffer) -> list[Span]:

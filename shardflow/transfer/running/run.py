@@ -130,7 +130,7 @@ class Run:
         self.closing = [unit for unit in range(plan.closing, len(plan.units)) if unit not in finished]
         self._progress = Progress(self.size_of(finished), plan.size)
         stores, advance = (self._partitioned.root, self._store), self._progress.advance
-        self._worker = Worker(stores, self._job.memory, min(plan.lanes, self._job.workers), advance)
+        self._worker = Worker(stores, self._job.memory, plan.lanes, self._job.workers, advance)
         own_runs[self.ticket.run] = self._worker, Assignments(plan, self._kept.uploads, self._store)
 
     def _start(self) -> Kept:

@@ -62,5 +62,5 @@ def join(ticket: Ticket, work: Assignment) -> Worker:
             if RunState(destination).header() is None:
                 raise Cancelled(f"{destination.url(STATE_FOLDER)} holds no run, so the run has ended.")
             stores = _open_source(work.source, ticket), Guard(destination, ticket.run).store
-            workers[ticket.run] = Worker(stores, ticket.memory, min(work.lanes, ticket.workers))
+            workers[ticket.run] = Worker(stores, ticket.memory, work.lanes, ticket.workers)
         return workers[ticket.run]

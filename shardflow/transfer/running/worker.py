@@ -13,8 +13,9 @@ from zlib_ng import zlib_ng
 from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.layout import TargetFile
 from shardflow.errors import ShardflowError
+from shardflow.processes import cores
 from shardflow.storage.base import PAGE_BYTES, Store, StoredPart
-from shardflow.threads import REQUESTS_AT_ONCE, in_parallel
+from shardflow.threads import REQUESTS_AT_ONCE, Cores, in_parallel
 from shardflow.transfer.planning.reads import Buffer, plan_reads
 from shardflow.transfer.planning.windows import Part, Room, batches, positions, window_slices
 from shardflow.transfer.reading.checksums import Span, Spans
@@ -35,8 +36,14 @@ class Worker:
     """One per process and run. Its threads share the memory budget."""
 
     def __init__(
-        self, stores: tuple[Store, Store], memory: int, lanes: int, advance: Callable[[int], None] = lambda size: None
+        self,
+        stores: tuple[Store, Store],
+        memory: int,
+        lanes: int,
+        workers: int,
+        advance: Callable[[int], None] = lambda size: None,
     ) -> None:
+        lanes, self._cores = min(lanes, workers), Cores(min(workers, cores()))
         self._source, self._destination = stores
         self._memory, self._lanes, self._advance = memory, lanes, advance
         self._budget = Budget(memory, lanes)
@@ -96,7 +103,7 @@ class Worker:
             for offset, data in layout.literals_in(layout.files[part.file], part.start, part.stop):
                 buffer[position + offset - part.start :][: len(data)] = np.frombuffer(data, np.uint8)
         reads = plan_reads(layout, slices, self._source, len(scratch))
-        return perform_reads(layout, reads, self._source, buffer, scratch, errors)
+        return perform_reads(layout, reads, self._source, buffer, scratch, errors, self._cores)
 
     def _store(self, work: Assignment, window: list[Part], buffer: Buffer, receipt: Receipt) -> None:
         send = self._copy if work.verbatim else self._put
