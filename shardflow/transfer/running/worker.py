@@ -71,9 +71,8 @@ class Worker:
         room = Room.of(self._memory, self._lanes, work.verbatim)
         windows, room = list(batches(work.parts, room.window)), room.holding(work.parts)
         receipt = Receipt(work.unit)
-        with self._budget.reserve(room.window + room.scratch):
-            size = max(positions(window)[-1] for window in windows)
-            space = np.empty(PAGE_BYTES + size + room.scratch, np.uint8)
+        size = max(positions(window)[-1] for window in windows)
+        with self._budget.lend(room.window + room.scratch, PAGE_BYTES + size + room.scratch) as space:
             _, buffer, scratch, _ = np.split(space, np.cumsum([-space.ctypes.data % PAGE_BYTES, size, room.scratch]))
             for window in windows:
                 self.raise_if_cancelled()
