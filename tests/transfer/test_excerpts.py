@@ -71,3 +71,15 @@ def test_a_cluster_gets_large_batches_of_units_first_and_single_units_last():
     assert {len(batch) for batch in batches[:250]} == {16}
     assert {len(batch) for batch in batches[-32:]} == {1}
     assert list(_batches(range(3), run, None)) == [[0], [1], [2]]
+
+
+def test_a_clusters_last_units_are_single_windows():
+    from shardflow.transfer.planning.plan import _gathered
+
+    windows = [[number] for number in range(243)]
+    units = list(_gathered(windows, per_unit=7, threads=8))
+    assert [window for unit in units for window in unit] == list(range(243))
+    sizes = list(map(len, units))
+    assert sizes == sorted(sizes, reverse=True)
+    assert (sizes[0], sizes[-8:]) == (7, [1] * 8)
+    assert list(map(len, _gathered(windows, per_unit=7, threads=0))) == [7] * 34 + [5]

@@ -1,5 +1,6 @@
 """Cuts a layout into parts, and gathers parts into work units. Pure: no store is touched."""
 
+from collections.abc import Iterator
 from itertools import chain
 
 import msgspec
@@ -94,11 +95,20 @@ def make_plan(
     per_unit = max(min(len(windows) // (4 * max(lanes, threads)), _UNIT_BYTES // window), 1)
     # Files of one kind lie together. Mixed, those that need computing keep the cores busy while others are written.
     units = [whole_files[index] for index in spread(len(whole_files))]
-    units += (list(chain(*windows[at : at + per_unit])) for at in range(0, len(windows), per_unit))
+    units += _gathered(windows, per_unit, threads)
     every_unit = [*units, *batches(closing, window)]
     plan = Plan(source.url(), layout, identity, every_unit, len(units), lanes, verbatim)
     check_memory(plan, memory)
     return plan
+
+
+def _gathered(windows: list[list[Part]], per_unit: int, threads: int) -> Iterator[list[Part]]:
+    """On a cluster the last units are ever smaller, so that no machine waits long for another at the end."""
+    done = 0
+    while done < len(windows):
+        count = min(per_unit, max((len(windows) - done) // (threads or 1), 1))
+        yield list(chain(*windows[done : done + count]))
+        done += count
 
 
 def _choose_lanes(parts: list[Part], layout: Layout, source: Store, memory: int, workers: int) -> int:
