@@ -16,7 +16,7 @@ class Budget:
     """
 
     def __init__(self, size: int, holders: int) -> None:
-        self._free, self._holders, self._places = size, holders, holders
+        self._free, self._most, self._places = size, holders, holders
         self._spare: list[tuple[int, Buffer]] = []
         self._changed = threading.Condition()
 
@@ -32,7 +32,7 @@ class Budget:
         finally:
             with self._changed:
                 self._free, self._places = self._free + share, self._places + 1
-                self._spare = [*self._spare, (share, buffer)] if self._places < self._holders else []
+                self._spare = [*self._spare, (share, buffer)] if self._places < self._most else []
                 del buffer
                 self._changed.notify_all()
 
@@ -42,6 +42,9 @@ class Budget:
         self._spare.clear()
         return np.empty(size, np.uint8)
 
+    def holders(self) -> int:
+        return self._most - self._places
+
     def wait_until_idle(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._places == self._holders)
+            self._changed.wait_for(lambda: self._places == self._most)

@@ -1,11 +1,11 @@
 """Carries out work units: ranged reads, assembly, casts, checksums and uploads, a window at a time."""
 
 import bisect
-import contextlib
 import itertools
 import struct
 import threading
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -23,6 +23,7 @@ from shardflow.transfer.reading.digests import record_edges, spans_of
 from shardflow.transfer.reading.filling import perform_reads
 from shardflow.transfer.running.assignments import Assignment
 from shardflow.transfer.running.budget import Budget
+from shardflow.transfer.running.staggering import Stagger
 from shardflow.transfer.running.state import PartReceipt, Receipt, RunState
 
 Stored = tuple[StoredPart, list[Span]]
@@ -48,8 +49,7 @@ class Worker:
         self._memory, self._lanes, self._advance = memory, lanes, advance
         self._budget = Budget(memory, lanes)
         self._cancelled = threading.Event()
-        over_a_link = self._source.remote and self._destination.remote
-        self._turns = iter([threading.Lock()] * lanes if over_a_link else ())
+        self._stagger = Stagger(self._budget.holders)
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -76,17 +76,26 @@ class Worker:
             _, buffer, scratch, _ = np.split(space, np.cumsum([-space.ctypes.data % PAGE_BYTES, size, room.scratch]))
             for window in windows:
                 self.raise_if_cancelled()
-                if not work.verbatim:
-                    # The first windows are read in turn. Lanes that began together would go on reading together and
-                    # uploading together, which leaves each direction of the network idle for half of the time.
-                    with next(self._turns, contextlib.nullcontext()):
-                        receipt.read += self._assemble(work, window, buffer, scratch, receipt.errors)
-                    _seal_in_order(work, window, buffer, receipt)
-                self._store(work, window, buffer, receipt)
+                self._pass_on(work, window, buffer, scratch, receipt)
             del space, buffer, scratch, _
             for file, upload in work.uploads.items():
                 self._destination.flush(work.layout.files[file].path, upload)
             RunState(self._destination).save_receipt(receipt)
+
+    def _pass_on(self, work: Assignment, window: list[Part], buffer: Buffer, scratch: Buffer, receipt: Receipt) -> None:
+        def fill() -> None:
+            self.raise_if_cancelled()  # It may have waited for its turn.
+            receipt.read += self._assemble(work, window, buffer, scratch, receipt.errors)
+            _seal_in_order(work, window, buffer, receipt)
+
+        store = partial(self._store, work, window, buffer, receipt)
+        if work.verbatim:
+            store()
+        elif self._source.remote and self._destination.remote:
+            self._stagger.pass_on(fill, store)
+        else:
+            fill()
+            store()
 
     def _assemble(
         self, work: Assignment, window: list[Part], buffer: Buffer, scratch: Buffer, errors: dict[str, float]
