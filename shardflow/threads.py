@@ -37,22 +37,22 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-class Cores:
-    """Leave to keep `count` processors busy, which several threads share.
+class SharedThreads:
+    """A number of threads that several callers share, such as one for each core.
 
-    The first to ask gets them all, and the next one waits. So the first can write its result while the next computes.
+    The first to ask gets them all, and the next one waits. So the first goes on to its next step early, and callers
+    with the same steps fall out of step: one computes while another writes.
     """
 
     def __init__(self, count: int) -> None:
         self._count, self._free = count, threading.Semaphore(count)
 
-    def share_out(self, function: Callable[[Item], None], items: Sequence[Item], most_threads: int) -> None:
-        """Each thread takes one unbroken stretch of the items."""
+    def map(self, function: Callable[[Item], Value], items: Sequence[Item], most_threads: int) -> list[Value]:
+        """Results in order. Each thread takes one unbroken stretch of the items."""
         step = max(-(-len(items) // min(self._count, most_threads)), 1)
 
-        def stretch(start: int) -> None:
+        def stretch(start: int) -> list[Value]:
             with self._free:
-                for item in items[start : start + step]:
-                    function(item)
+                return [function(item) for item in items[start : start + step]]
 
-        in_parallel(stretch, range(0, len(items), step), self._count)
+        return [value for values in in_parallel(stretch, range(0, len(items), step), self._count) for value in values]

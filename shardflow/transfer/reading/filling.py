@@ -14,7 +14,7 @@ from shardflow.checkpoint.dtypes import itemsize
 from shardflow.checkpoint.layout import Layout, Slice
 from shardflow.checkpoint.model import Sources, Tensor
 from shardflow.storage.base import Store
-from shardflow.threads import REQUESTS_AT_ONCE, Cores, in_parallel
+from shardflow.threads import REQUESTS_AT_ONCE, SharedThreads, in_parallel
 from shardflow.transfer.planning.moves import Computation, Move
 from shardflow.transfer.planning.reads import LEAST_COMPUTING_BYTES, Buffer, Read, Round, plan_reads
 from shardflow.transfer.reading.checksums import Span
@@ -28,7 +28,7 @@ def perform_reads(
     buffer: Buffer,
     scratch: Buffer,
     errors: dict[str, float] | None = None,
-    cores: Cores | None = None,
+    cores: SharedThreads | None = None,
 ) -> list[Span]:
     """Fill the buffer, and return the CRCs of what was read. `scratch` must have the size that was planned for.
 
@@ -55,7 +55,7 @@ def _perform_round(
     buffer: Buffer,
     scratch: Buffer,
     errors: dict[str, float],
-    cores: Cores | None,
+    cores: SharedThreads | None,
 ) -> list[Span]:
     reads, batch = planned
     if batch.computations and len(scratch) < LEAST_COMPUTING_BYTES:
@@ -84,7 +84,7 @@ def _read(
     store: Store,
     target_of: Callable[[Move], Buffer],
     scratch: Buffer,
-    cores: Cores | None,
+    cores: SharedThreads | None,
 ) -> list[Span]:
     """Reads take turns at the scratch space, because allocating for each would leave freed memory with every thread."""
     largest = max((read.stop - read.start for read in reads), default=1)
@@ -112,7 +112,7 @@ def _read(
             free.append(space)
 
     if cores and not store.remote and _mostly_transposed(reads):
-        cores.share_out(perform, reads, threads)  # Neighbours fill the same cache lines, and so stay with one thread.
+        cores.map(perform, reads, threads)  # Neighbours fill the same cache lines, and so stay with one thread.
     else:
         in_parallel(perform, reads, threads if store.remote else 1)
     return spans

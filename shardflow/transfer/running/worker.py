@@ -15,7 +15,7 @@ from shardflow.checkpoint.layout import TargetFile
 from shardflow.errors import ShardflowError
 from shardflow.processes import cores
 from shardflow.storage.base import PAGE_BYTES, Store, StoredPart
-from shardflow.threads import REQUESTS_AT_ONCE, Cores, in_parallel
+from shardflow.threads import SharedThreads, in_parallel
 from shardflow.transfer.planning.reads import Buffer, plan_reads
 from shardflow.transfer.planning.windows import Part, Room, batches, positions, window_slices
 from shardflow.transfer.reading.checksums import Span, Spans
@@ -44,7 +44,10 @@ class Worker:
         workers: int,
         advance: Callable[[int], None] = lambda size: None,
     ) -> None:
-        lanes, self._cores = min(lanes, workers), Cores(min(workers, cores()))
+        lanes = min(lanes, workers)
+        self._cores, self._writers = SharedThreads(min(workers, cores())), SharedThreads(lanes)
+        # Many lanes keep a disk busy by themselves. A few take turns at it, each with all the threads that write.
+        self._most_writers = lanes if lanes < workers else 1
         self._source, self._destination = stores
         self._memory, self._lanes, self._advance = memory, lanes, advance
         self._budget = Budget(memory, lanes)
@@ -123,8 +126,9 @@ class Worker:
             return PartReceipt(part.file, part.number, work.uploads[part.file], *stored), spans
 
         remote = self._destination.remote or (work.verbatim and self._source.remote)
-        placed = zip(window, positions(window), strict=False)
-        for part, spans in in_parallel(store, placed, REQUESTS_AT_ONCE if remote else 1):
+        placed = list(zip(window, positions(window), strict=False))
+        done = in_parallel(store, placed) if remote else self._writers.map(store, placed, self._most_writers)
+        for part, spans in done:
             receipt.parts.append(part)
             receipt.written += spans
 
